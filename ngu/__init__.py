@@ -1,0 +1,1 @@
+"""Reinforcement learning on verifiable rewards, with Never Give Up sampling."""

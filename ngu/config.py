@@ -1,0 +1,261 @@
+"""Every setting of a run. This one dataclass is the command line, its help and `config.toml`."""
+
+import dataclasses
+import difflib
+import json
+import math
+import tomllib
+import types
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ngu.errors import NguError
+
+PRESETS = Path(__file__).parent / "presets"
+
+
+@dataclass(frozen=True)
+class Config:
+    """Train a language model on verifiable rewards. With no model or data, run the quickstart."""
+
+    # Model and run folder
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """Hub id or folder of a causal language model."""
+    lora_rank: int = 0
+    """Train a LoRA adapter of this rank. 0 trains all weights."""
+    lora_alpha: float | None = None
+    """LoRA's alpha. Default: twice the rank."""
+    lora_targets: tuple[str, ...] = ()
+    """Names of the modules to adapt. Default: every linear layer but the head."""
+    out: str | None = None
+    """The run folder. Default: a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --out from its newest checkpoint, with its settings."""
+    dry_run: bool = False
+    """Check the data and rewards and show one prompt, without loading weights."""
+
+    # Data
+
+    data: str = "arithmetic"
+    """A JSONL, JSON, CSV, TSV or Parquet file, a hub id, or the built-in task `arithmetic`."""
+    eval_data: str | None = None
+    """Evaluation problems. Default: hold out a tenth of the data, 128 prompts at most."""
+    prompt_column: str | None = None
+    """The column with the prompts, where it has an unusual name."""
+    answer_column: str | None = None
+    """The column with the gold answers, where it has an unusual name."""
+    bucket_column: str | None = None
+    """Report evaluations by the values of this column, such as a difficulty."""
+    prompt_format: Literal["auto", "chat", "plain"] = "auto"
+    """Whether text goes through the chat template. auto: questions do, a text `prompt` does not."""
+    system_prompt: str | None = None
+    """A system message for prompts that have none."""
+    prompt_suffix: str = ""
+    """Text to append to every question, such as a request to box the answer."""
+    max_prompt_tokens: int | None = None
+    """Skip and count longer prompts. Default: those that fill the model's context."""
+    allow_overlap: bool = False
+    """Allow evaluation problems that are also in the training data."""
+
+    # Rewards
+
+    reward: tuple[str, ...] = ("math",)
+    """One or more of `math`, FILE.py:FUNCTION and MODULE:FUNCTION, in TRL's or verl's form."""
+    reward_weights: tuple[float, ...] = ()
+    """A weight for each reward. Default: all 1."""
+    max_reward: float | None = None
+    """Full marks: the total that counts as solved. Default: the sum of the weights."""
+    reward_timeout_s: float = 30.0
+    """End a call of a reward function after this long."""
+    reward_workers: int | None = None
+    """Processes that score completions. Default: by the number of cores."""
+    reward_overlap: int = 1
+    """Sampler turns that decode on while a round is scored. Raise it for slow rewards."""
+
+    # Never Give Up
+
+    prompts_per_batch: int = 16
+    """N: the groups in a batch."""
+    samples_per_round: int = 4
+    """K: the completions drawn for a prompt at a time."""
+    retry_prob: float = 0.75
+    """p: the chance that a failed prompt gets another round. 0 is plain GRPO."""
+    max_age: int = 4
+    """T: train on a chain's rounds up to this many versions old. -1 is unlimited."""
+    staleness: int = 1
+    """S: keep S x N rounds outstanding. 0 is synchronous."""
+    refill: bool = True
+    """Replace rounds that yield no group, so that batches stay full."""
+    batch_unit: Literal["prompts", "completions", "tokens"] = "prompts"
+    """Close a batch at N groups, N x K completions, or --batch-tokens response tokens."""
+    batch_tokens: int = 50_000
+    """Response tokens in a batch, with --batch-unit tokens."""
+    max_batch_rounds: int | None = None
+    """C: close a batch after this many rounds, and stop after 3C without a group. Default: 64N."""
+    max_rounds: int | None = None
+    """Give a chain up after this many rounds."""
+    max_lag: int | None = None
+    """Void a round that arrives more than this many versions late."""
+    accept: Literal["better", "different"] = "better"
+    """Which retry ends a chain: one that beats the first round, or one that differs from it."""
+    advantage: Literal["anchored", "no_rescale", "downsample"] = "anchored"
+    """How a chain of several rounds gets its advantages. anchored is the paper's rule."""
+    advantage_cap: float | None = None
+    """Scale an anchored group down so that no advantage exceeds this."""
+
+    # Optimiser
+
+    steps: int = 100
+    """Optimiser steps."""
+    lr: float = 1e-6
+    """AdamW's constant learning rate."""
+    kl: float = 0.0
+    """Weight of the KL penalty against the initial model."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this global norm."""
+    reward_scale: float = 10.0
+    """Multiplies every advantage."""
+    seed: int = 0
+    """Seeds the data order, the samples and the retry coins."""
+
+    # Sampling and hardware
+
+    max_new_tokens: int = 1024
+    """The longest completion, or less where the model's context leaves less."""
+    temperature: float = 1.0
+    """Sampling temperature, in training and evaluation."""
+    sampler: Literal["embedded"] = "embedded"
+    """The engine that generates."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU where there is one."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Arithmetic. auto is bfloat16 where the hardware has it. Master weights are always float32."""
+    micro_batch_tokens: int | None = None
+    """Packed tokens in one pass of the learner. Default: from free memory."""
+    cache_tokens: int | None = None
+    """Tokens in the sampler's KV cache. Default: from free memory."""
+
+    # Evaluation, checkpoints and logs
+
+    eval_every: int = 100
+    """Evaluate at the start, at the end and every so many steps. 0 turns evaluation off."""
+    eval_samples: int = 4
+    """Completions for each evaluation problem."""
+    save_every: int = 100
+    """Save a checkpoint every so many steps. 0 saves only at the end."""
+    keep_checkpoints: int = 2
+    """Keep this many of the newest checkpoints. 0 keeps all."""
+    tensorboard: bool = True
+    """Write TensorBoard events into the run folder."""
+    wandb_project: str | None = None
+    """Log to this Weights & Biases project."""
+
+    def __post_init__(self) -> None:
+        for name, kind in typing.get_type_hints(Config).items():
+            object.__setattr__(self, name, _typed(name, getattr(self, name), kind))
+        for least, names in _AT_LEAST.items():
+            for name in names:
+                value = getattr(self, name)
+                _require(value is None or value >= least, f"{flag(name)} must be at least {least}")
+        for name in _POSITIVE:
+            value = getattr(self, name)
+            _require(value is None or value > 0, f"{flag(name)} must be above 0")
+        _require(self.retry_prob <= 1, "--retry-prob must be between 0 and 1")
+        _require(
+            self.retry_prob < 1 or self.max_rounds is not None,
+            "--retry-prob 1 never gives up: set --max-rounds too",
+        )
+        _require(
+            self.batch_unit != "tokens" or self.refill,
+            "--batch-unit tokens needs refill: drop --no-refill",
+        )
+        _require(bool(self.reward), "--reward needs at least one reward")
+        _require(not self.resume or self.out is not None, "--resume needs the run folder in --out")
+
+    @property
+    def round_limit(self) -> int:
+        """C, the most rounds that one batch consumes."""
+        return self.max_batch_rounds or 64 * self.prompts_per_batch
+
+    @property
+    def outstanding_rounds(self) -> int:
+        """Rounds that are queued, generating or waiting to be judged at any time."""
+        return max(self.staleness, 1) * self.prompts_per_batch
+
+    def to_toml(self) -> str:
+        """Every setting of the run. TOML has no null, so unset ones appear as comments."""
+        lines = [
+            f"# {name} is unset"
+            if value is None
+            else f"{name} = {json.dumps(value, ensure_ascii=False)}"
+            for name, value in dataclasses.asdict(self).items()
+            if name not in ("resume", "dry_run")
+        ]
+        return "\n".join(lines).replace("\x7f", "\\u007f") + "\n"
+
+
+_AT_LEAST = {
+    -1: ["max_age"],
+    0: [
+        *("lora_rank", "reward_overlap", "retry_prob", "staleness", "max_lag", "lr", "kl"),
+        *("seed", "eval_every", "save_every", "keep_checkpoints"),
+    ],
+    2: ["samples_per_round"],
+}
+_POSITIVE = [
+    *("lora_alpha", "max_prompt_tokens", "max_reward", "reward_timeout_s", "reward_workers"),
+    *("prompts_per_batch", "batch_tokens", "max_batch_rounds", "max_rounds", "advantage_cap"),
+    *("steps", "max_grad_norm", "reward_scale", "max_new_tokens", "temperature"),
+    *("micro_batch_tokens", "cache_tokens", "eval_samples"),
+]
+
+
+def flag(name: str) -> str:
+    """A setting's name on the command line."""
+    return "--" + name.replace("_", "-")
+
+
+def read_settings(source: str | Path) -> dict[str, Any]:
+    """The settings in a TOML file or a preset, as keywords for `Config`."""
+    presets = {path.stem: path for path in PRESETS.glob("*.toml")}
+    try:
+        text = presets.get(str(source), Path(source)).read_text(encoding="utf-8-sig")
+        settings = {name.replace("-", "_"): value for name, value in tomllib.loads(text).items()}
+    except OSError as error:
+        raise NguError(
+            f"cannot read the settings in {source}: {error.strerror}. Presets: {', '.join(presets)}"
+        ) from error
+    except ValueError as error:
+        raise NguError(f"{source} is not valid TOML: {error}") from error
+    known = [field.name for field in dataclasses.fields(Config)]
+    for name in settings.keys() - known:
+        hint = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
+        raise NguError(f"{source} has an unknown setting, {name}{hint}")
+    return settings
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise NguError(message)
+
+
+def _typed(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a `kind`, for settings that come from TOML or Python rather than from flags."""
+    origin, options = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _typed(name, value, options[0])
+    if origin is tuple:
+        values = value if isinstance(value, list | tuple) else [value]
+        return tuple(_typed(name, item, options[0]) for item in values)
+    if origin is Literal:
+        _require(value in options, f"{flag(name)} must be one of {', '.join(options)}")
+        return value
+    if (kind is float and type(value) is int) or (kind is str and isinstance(value, Path)):
+        value = kind(value)
+    fits = isinstance(value, kind) and (kind is bool or not isinstance(value, bool))
+    _require(fits, f"{flag(name)} takes a value of type {kind.__name__}, not {value!r}")
+    _require(kind is not float or math.isfinite(value), f"{flag(name)} must be a finite number")
+    return value
