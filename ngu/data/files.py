@@ -1,0 +1,172 @@
+"""JSONL, JSON, CSV, TSV and Parquet files as records."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from ngu.data.layouts import PROMPT_COLUMNS, fold
+from ngu.data.table import (
+    MAX_BYTES,
+    MAX_ROW_BYTES,
+    MAX_ROWS,
+    ROW_TOO_LARGE,
+    TOO_DEEP,
+    TOO_LARGE,
+    Records,
+)
+from ngu.errors import NguError
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
+MAX_DOCUMENT_BYTES = 1 << 30  # a JSON document is parsed whole
+HEADER_LINES = 50  # how far down a header is looked for
+_SPACE = re.compile(r"\s*")
+
+
+def read_file(path: Path, headers: Collection[str]) -> Records:
+    """The file's records. A table's header is the line with the most of `headers` in it."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise NguError(f"{path} is of an unknown type. Save it as one of {', '.join(SUFFIXES)}")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise NguError(f"{path} {TOO_LARGE}")
+        if suffix == ".parquet":
+            yield from _parquet(path)
+            return
+        with path.open(encoding="utf-8-sig") as file:
+            yield from _json(path, file) if suffix in JSON_SUFFIXES else _csv(path, file, headers)
+    except UnicodeDecodeError as error:
+        raise NguError(
+            f"{path} is not UTF-8 text (byte {error.object[error.start]:#04x}). Save it as UTF-8"
+        ) from error
+    except OSError as error:
+        raise NguError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES), ""), 1):
+        if len(line) == MAX_ROW_BYTES:
+            raise NguError(f"{path}, line {number} {ROW_TOO_LARGE}")
+        yield line
+
+
+def _json(path: Path, file: TextIO) -> Records:
+    """People mix up the suffixes, so the content says whether this is lines or a document."""
+    starts = filter(str.strip, iter(lambda: file.readline(MAX_ROW_BYTES), ""))
+    first, second = next(starts, ""), next(starts, "")
+    by_line = first.rstrip().endswith("}") and first.lstrip().startswith("{") and second
+    file.seek(0)
+    if by_line:
+        for number, line in enumerate(_lines(path, file), 1):
+            for value in _json_values(path, line, number):
+                yield number, value
+        return
+    if path.stat().st_size > MAX_DOCUMENT_BYTES:
+        raise NguError(
+            f"{path} is one JSON document of over {MAX_DOCUMENT_BYTES >> 30} GiB. Save it as JSONL"
+        )
+    for value in _json_values(path, file.read(), 1):
+        yield from ((0, row) for row in _unwrap(value))
+
+
+def _json_values(path: Path, text: str, line: int) -> list[Any]:
+    """The values that follow one another in `text`, which starts on `line` of the file."""
+    values, at, text = [], 0, text.rstrip()
+    try:
+        while at < len(text):
+            value, at = _DECODER.raw_decode(text, _SPACE.match(text, at).end())  # type: ignore[union-attr]
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise NguError(
+            f"{path}, line {line + error.lineno - 1} is not valid JSON: {error.msg} "
+            f"(column {error.colno}). Correct or remove it"
+        ) from error
+    except RecursionError as error:
+        raise NguError(f"{path}, line {line} {TOO_DEEP}") from error
+    except ValueError as error:
+        raise NguError(f"{path}, line {line} has too long a number. Put it in quotes") from error
+    return values
+
+
+_DECODER = json.JSONDecoder()
+
+
+def _unwrap(document: Any) -> list[Any]:
+    """The rows of an array, of an object around one array, or of an object that is a row."""
+    if isinstance(document, dict) and not any(fold(key) in PROMPT_COLUMNS for key in document):
+        arrays = [value for value in document.values() if isinstance(value, list) and value]
+        if len(arrays) == 1 and isinstance(arrays[0][0], dict) and "role" not in arrays[0][0]:
+            return arrays[0]
+    return document if isinstance(document, list) else [document]
+
+
+def _csv(path: Path, file: TextIO, headers: Collection[str]) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    lines = _lines(path, file)
+    top = list(itertools.islice(lines, HEADER_LINES))
+    if not top:
+        return
+    skipped, separator, names = _header(top, headers)
+    for name in names:
+        if name and names.count(name) > 1:
+            raise NguError(f"{path}, line {skipped} has two columns called {name}. Rename one")
+    reader = csv.reader(
+        itertools.chain(top[skipped:], lines),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,  # or a quote left open would swallow the rows after it
+    )
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if "".join(cells[len(names) :]).strip():
+                raise NguError(
+                    f"{path}, line {line} has {len(cells)} cells under a header of {len(names)}. "
+                    f"Put double quotes around text that contains {separator!r}"
+                )
+            if cells != names:  # files that were joined repeat their header
+                pairs = itertools.zip_longest(names, cells)
+                yield line, {name: cell or None for name, cell in pairs if name}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise NguError(
+            f"{path}, line {line} has a stray or unclosed quote ({error}). "
+            'Put the cell in double quotes, and write each quote inside it as ""'
+        ) from error
+
+
+def _header(top: list[str], headers: Collection[str]) -> tuple[int, str, list[str]]:
+    """The header's line number, separator and names. What stands above it is a title."""
+    known = set(map(fold, headers))
+    readings = [
+        (number, separator, [cell.strip() for cell in cells])
+        for number, line in enumerate(top, 1)
+        for separator in ",;\t|"
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+    ]
+
+    def likeness(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
+        number, _, names = reading
+        matches = len(known.intersection(map(fold, names)))
+        return matches, not matches and len(names) > 1, -number, len(names)
+
+    return max(readings, key=likeness)
+
+
+def _parquet(path: Path) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            if file.metadata.num_rows > MAX_ROWS:
+                raise NguError(f"{path} {TOO_LARGE}")
+            for batch in file.iter_batches(batch_size=512):
+                yield from ((0, row) for row in batch.to_pylist())
+    except pyarrow.ArrowException as error:
+        raise NguError(f"{path} is not a whole Parquet file: {error} Copy it again") from error

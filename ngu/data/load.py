@@ -1,0 +1,93 @@
+"""From the settings to the problems of a run."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ngu.config import Config
+from ngu.data import arithmetic
+from ngu.data.layouts import find_layout, headers
+from ngu.data.problems import Problems, screen
+from ngu.data.prompts import Renderer
+from ngu.data.sources import SET_COLUMN, is_arithmetic, read_source
+from ngu.data.split import check_overlap, hold_out
+from ngu.errors import NguError
+from ngu.problem import Problem
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Sequence[Problem]  # a problem is tokenised each time it is read
+    eval: Sequence[Problem]  # empty with evaluation off, or with a single prompt to share out
+    fingerprint: str  # of the content of both, wherever it is stored
+    notes: list[str]  # sentences for the user
+    overlap: int  # evaluation problems that are also trained on
+    longest_prompt: int  # no prompt has more tokens
+    column_names: tuple[str, ...]  # the keys of every problem's `columns`
+
+
+def load_data(
+    config: Config,
+    tokenizer: Any,
+    context_tokens: int,
+    *,
+    dataset: Any = None,
+    eval_dataset: Any = None,
+    needs_answer: bool = True,
+) -> Data:
+    """Read and check the data. `dataset` and `eval_dataset` stand in for the settings' own."""
+    renderer = Renderer(config, tokenizer)
+    limit = min(config.max_prompt_tokens or context_tokens, context_tokens - 1)
+    notes: list[str] = []
+
+    def read(source: Any, *, evaluation: bool) -> Problems:
+        table = read_source(source, headers(config), evaluation=evaluation)
+        bucket = arithmetic.BUCKET_COLUMN if is_arithmetic(source) else SET_COLUMN
+        layout = find_layout(table, config, needs_answer=needs_answer, bucket=bucket)
+        problems, skips = screen(table, layout, renderer, limit, needs_answer=needs_answer)
+        notes.extend(skips)
+        return problems
+
+    source = config.data if dataset is None else dataset
+    eval_source = config.eval_data if eval_dataset is None else eval_dataset
+    if eval_source is None and is_arithmetic(source):
+        eval_source = source
+
+    train, overlap = read(source, evaluation=False), 0
+    if not config.eval_every:
+        held = train[:0]
+    elif eval_source is None:
+        train, held, note = hold_out(train, config.seed)
+        notes.append(note)
+    else:
+        held = read(eval_source, evaluation=True)
+        overlap, shared = check_overlap(train, held, allowed=config.allow_overlap)
+        notes.extend(shared)
+    # Buckets are for evaluation, so a separate training set can do without the column.
+    if config.bucket_column and held.layout.bucket is None and config.eval_every:
+        raise NguError(
+            f"{held.table.name} has no column {config.bucket_column}. "
+            f"Set --bucket-column to one of {', '.join(held.table.columns)}"
+        )
+
+    names = tuple(dict.fromkeys(train.column_names + held.column_names))
+    return Data(
+        train=dataclasses.replace(train, column_names=names),
+        eval=dataclasses.replace(held, column_names=names),
+        fingerprint=_fingerprint(config, train, held),
+        notes=notes,
+        overlap=overlap,
+        longest_prompt=int(max(train.lengths.max(), held.lengths.max(initial=0))),
+        column_names=names,
+    )
+
+
+def _fingerprint(config: Config, *parts: Problems) -> str:
+    wording = config.prompt_format, config.system_prompt, config.prompt_suffix
+    digest = hashlib.sha256(ascii(wording).encode())
+    for part in parts:
+        content = part.table.digest, part.layout.prompt, part.layout.answer, len(part)
+        digest.update(ascii(content).encode() + part.rows.tobytes())
+    return digest.hexdigest()
