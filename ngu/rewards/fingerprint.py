@@ -1,0 +1,113 @@
+"""Descriptions of reward code that ignore comments, layout, paths and memory addresses.
+
+Installed libraries and ngu itself count by name only, so that an upgrade does not strand a run.
+"""
+
+import ast
+import contextlib
+import copyreg
+import dis
+import functools
+import hashlib
+import logging
+import os
+import sys
+import sysconfig
+import types
+from pathlib import Path
+from typing import Any
+
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def of_imports(text: bytes | None) -> str:
+    """A reward file's `text`, and the user's other modules that this process has imported."""
+    # A reward file has no spec: it runs from `text`, whatever is on the disk by now.
+    imported = [m for m in list(sys.modules.values()) if getattr(m, "__dict__", {}).get("__spec__")]
+    own = {file for module in imported if (file := _user_file(module))}
+    return digest(text and _syntax(text), sorted(_syntax(Path(file).read_bytes()) for file in own))
+
+
+def of_object(function: Any) -> tuple[str, set[str]]:
+    """A callable's code and the values it refers to; and the user's modules that define them."""
+    modules: set[str] = set()
+    path: list[int] = []
+
+    def describe(value: Any) -> str:
+        if value is None or isinstance(value, str | bytes | int | float):
+            return repr(value)
+        if id(value) in path or len(path) > 40:
+            return "..."
+        path.append(id(value))
+        parts = [describe(part) for part in _parts(value, modules)]
+        path.pop()
+        return digest(sorted(parts) if isinstance(value, set | frozenset) else parts)
+
+    return describe(function), modules
+
+
+def _parts(value: Any, modules: set[str]) -> list[Any]:
+    """What `value` is made of."""
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, os.PathLike):
+        return [os.path.basename(value)]
+    if isinstance(value, logging.Logger):
+        return []
+    if isinstance(value, types.ModuleType):
+        file = _user_file(value)
+        return [_syntax(Path(file).read_bytes()) if file else value.__name__]
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+    if isinstance(value, types.FunctionType | type):
+        module = sys.modules.get(value.__module__)
+        is_users = value.__module__ == "__main__" or module is None or _user_file(module)
+        if is_users:
+            modules.add(value.__module__)
+        if isinstance(value, type):
+            members = {k: v for k, v in vars(value).items() if k[:2] != "__" or k == "__call__"}
+            return [members, value.__bases__] if is_users else [value.__qualname__]
+        cells = []
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # not assigned yet
+                cells.append(cell.cell_contents)
+        if not is_users:
+            return [value.__qualname__, cells]
+        used = [value.__globals__.get(name) for name in _global_names(value.__code__)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]
+    if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+        return [value.__wrapped__]
+    if isinstance(value, property):
+        return [value.fget]
+    try:  # partials, bound methods, patterns, arrays and instances all tell pickle their parts
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    except Exception:
+        return [type(value)]
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _global_names(code: types.CodeType) -> list[str]:
+    names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
+    inner = [c for c in code.co_consts if isinstance(c, types.CodeType)]
+    return sorted({*names, *(name for c in inner for name in _global_names(c))} - {"__file__"})
+
+
+def _user_file(module: Any) -> str | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py") or file.startswith(_LIBRARIES):
+        return None
+    installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
+    return None if installed or not os.path.isfile(file) else file
+
+
+def _syntax(text: bytes) -> str:
+    return digest(ast.unparse(ast.parse(text)))
