@@ -21,6 +21,33 @@ struct QueueClosed : std::runtime_error {
   QueueClosed() : std::runtime_error("the prompt queue is closed") {}
 };
 
+// Request is a named tuple, which is much cheaper to make and to read than a bound class.
+PyStructSequence_Field request_fields[] = {
+    {"chain", "The chain's number."},
+    {"round", "The round's number within its chain."},
+    {"version", "The version of the weights given to put."},
+    {"queued_s", "time.monotonic() when it entered the queue."},
+    {"waited_s", "Seconds that it spent in the queue."},
+    {nullptr, nullptr}};
+PyStructSequence_Desc request_description = {
+    "ngu._queue.Request", "One round of a chain, as it left the queue.", request_fields, 5};
+PyTypeObject* request_type = nullptr;
+
+py::object to_python(const Request& request) {
+  py::object fields[] = {py::int_(request.chain), py::int_(request.round),
+                         py::int_(request.version), py::float_(request.queued_s),
+                         py::float_(request.waited_s)};
+  PyObject* const tuple = PyStructSequence_New(request_type);
+  if (tuple == nullptr) throw py::error_already_set();
+  Py_ssize_t position = 0;
+  for (auto& field : fields) PyStructSequence_SetItem(tuple, position++, field.release().ptr());
+  return py::reinterpret_steal<py::object>(tuple);
+}
+
+std::int64_t age(py::handle request, std::int64_t current_version) {
+  return current_version - request.attr("version").cast<std::int64_t>();
+}
+
 // Runs `attempt()`, and if that fails `wait(deadline)` until it succeeds or the time is up.
 // The attempt keeps the GIL: giving it up costs far more than the operation.
 template <typename Attempt, typename Wait>
@@ -55,10 +82,11 @@ bool put(PromptQueue& queue, std::int64_t chain, std::int64_t round, std::int64_
       [&](ngu::Deadline deadline) { return queue.put(chain, round, version, deadline); });
 }
 
-std::optional<Request> get(PromptQueue& queue, std::optional<double> timeout_s) {
-  return block(
+py::object get(PromptQueue& queue, std::optional<double> timeout_s) {
+  const auto request = block(
       queue, timeout_s, [&] { return queue.try_get(); },
       [&](ngu::Deadline deadline) { return queue.get(deadline); });
+  return request ? to_python(*request) : py::none();
 }
 
 }  // namespace
@@ -67,17 +95,13 @@ PYBIND11_MODULE(_queue, module) {
   module.doc() = "The bounded, lock-free queue of rounds waiting to be sampled.";
   py::register_exception<QueueClosed>(module, "QueueClosed");
 
-  py::class_<Request>(module, "Request", "One round of a chain, as it left the queue.")
-      .def_readonly("chain", &Request::chain)
-      .def_readonly("round", &Request::round)
-      .def_readonly("version", &Request::version)
-      .def_readonly("queued_s", &Request::queued_s, "time.monotonic() when it entered the queue.")
-      .def_readonly("waited_s", &Request::waited_s, "Seconds that it spent in the queue.")
-      .def("age", &Request::age, py::arg("current_version"), "Versions since it was queued.")
-      .def("__repr__", [](const Request& r) {
-        return py::str("Request(chain={}, round={}, version={}, queued_s={}, waited_s={})")
-            .format(r.chain, r.round, r.version, r.queued_s, r.waited_s);
-      });
+  request_type = PyStructSequence_NewType(&request_description);
+  if (request_type == nullptr) throw py::error_already_set();
+  const py::handle request(reinterpret_cast<PyObject*>(request_type));
+  request.attr("age") =
+      py::cpp_function(&age, py::name("age"), py::is_method(request), py::arg("current_version"),
+                       "How many versions have passed since this request's.");
+  module.attr("Request") = request;
 
   py::class_<PromptQueue>(module, "PromptQueue", "A FIFO for any mix of producers and consumers.")
       .def(py::init<std::int64_t>(), py::arg("capacity"))

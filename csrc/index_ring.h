@@ -11,21 +11,20 @@
 //      push: fill the cell, read patience_    pop: lower patience_, read the next cell
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
-namespace ngu {
+#include "cache.h"
 
-// x86 prefetches 64-byte lines in pairs, and Apple's lines are 128 bytes.
-inline constexpr std::size_t kCacheLine = 128;
+namespace ngu {
 
 class IndexRing {
  public:
   // The paper's bound on fruitless pops assumes no more threads than half the cells.
   static constexpr std::uint64_t kMaxThreads = 256;
+  // "No index". GCC passes a std::optional through memory here, which doubles the cost of a pop.
+  static constexpr std::uint64_t kNone = ~std::uint64_t{0};
 
   // Holds distinct indices below `capacity`, so a push always finds room.
   explicit IndexRing(std::uint64_t capacity)
@@ -42,16 +41,30 @@ class IndexRing {
     if (patience_.load() != full_patience()) patience_.store(full_patience());
   }
 
-  std::optional<std::uint64_t> pop() {
-    if (is_empty()) return std::nullopt;
-    for (;;) {
-      const std::uint64_t ticket = head_.fetch_add(1);
-      if (const auto index = take_or_spoil(ticket)) return index;
+  // The oldest index, or kNone.
+  std::uint64_t pop() {
+    for (Backoff backoff;;) {
+      std::uint64_t ticket = head_.load();
+      if (is_empty_from(ticket)) return kNone;
+      // The paper adds to head_ blindly. An exchange tells the loser of a race that it lost, while
+      // it holds nothing that a pause would keep from others.
+      if (!head_.compare_exchange_strong(ticket, ticket + 1)) {
+        backoff.pause();
+        continue;
+      }
+      if (const std::uint64_t index = take_or_spoil(ticket); index != kNone) return index;
       const std::uint64_t tail = tail_.load();
       const bool drained = tail <= ticket + 1;
       if (drained) catch_up(tail, ticket + 1);
-      if (patience_.fetch_sub(1) <= 0 || drained) return std::nullopt;
+      if (patience_.fetch_sub(1) <= 0 || drained) return kNone;
     }
+  }
+
+  // A guess, for prefetching, at what pop will return after `distance` more. May be any number.
+  // Relaxed: nothing depends on its being right.
+  std::uint64_t upcoming(std::uint64_t distance) {
+    const std::uint64_t ticket = head_.load(std::memory_order_relaxed) + distance;
+    return index_in(cell_of(ticket).load(std::memory_order_relaxed));
   }
 
  private:
@@ -59,6 +72,7 @@ class IndexRing {
   // That leaves tickets 63 bits, which last three centuries at one per nanosecond.
   using Cell = std::atomic<std::uint64_t>;
   static_assert(Cell::is_always_lock_free);
+  static constexpr std::uint64_t kPrefetchCells = 24;  // Three 64-byte lines ahead.
 
   static std::uint64_t size_for(std::uint64_t capacity) {
     std::uint64_t size = 2 * kMaxThreads;
@@ -78,15 +92,15 @@ class IndexRing {
   std::int64_t full_patience() const { return static_cast<std::int64_t>(size_ / 2 * 3 - 1); }
 
   // Only reads, so polling an empty ring spoils no cells. False promises nothing.
-  bool is_empty() {
+  bool is_empty_from(std::uint64_t head) {
     if (patience_.load() < 0) return true;
-    const std::uint64_t head = head_.load();
     // Relaxed: only a hint, which spares a read of the pushers' busy line.
     if (lap_in(cell_of(head).load(std::memory_order_relaxed)) == lap_of(head)) return false;
     return tail_.load() <= head;
   }
 
   bool try_fill(std::uint64_t ticket, std::uint64_t index) {
+    prefetch_for_write(&cell_of(ticket + kPrefetchCells));
     Cell& cell = cell_of(ticket);
     std::uint64_t word = cell.load();
     // A pop may have passed an unsafe cell without spoiling it: use it only if ours is yet to come.
@@ -99,7 +113,8 @@ class IndexRing {
 
   // Takes the index pushed with this ticket. If it has not arrived, makes sure it never does:
   // not waiting for a stalled push is what makes the ring lock-free.
-  std::optional<std::uint64_t> take_or_spoil(std::uint64_t ticket) {
+  std::uint64_t take_or_spoil(std::uint64_t ticket) {
+    prefetch_for_write(&cell_of(ticket + kPrefetchCells));
     Cell& cell = cell_of(ticket);
     std::uint64_t word = cell.load();
     while (lap_in(word) < lap_of(ticket)) {
@@ -107,9 +122,9 @@ class IndexRing {
       const std::uint64_t spoiled = index_in(word) == vacant()
                                         ? lap_of(ticket) | (word & safe_bit()) | vacant()
                                         : word & ~safe_bit();
-      if (cell.compare_exchange_weak(word, spoiled)) return std::nullopt;
+      if (cell.compare_exchange_weak(word, spoiled)) return kNone;
     }
-    if (lap_in(word) != lap_of(ticket)) return std::nullopt;
+    if (lap_in(word) != lap_of(ticket)) return kNone;
     cell.fetch_or(vacant());  // Not a store: a later lap's pop may be clearing the safe bit.
     return index_in(word);
   }

@@ -26,23 +26,28 @@ class LockFreeQueue {
   // False when every slot is filled or held by a call in progress.
   bool try_push(const T& value) {
     const auto slot = free_.pop();
-    if (!slot) return false;
-    slots_[*slot] = value;
-    filled_.push(*slot);
+    if (slot == IndexRing::kNone) return false;
+    if (const auto next = free_.upcoming(kPrefetchSlots); next < capacity()) {
+      prefetch_for_write(&slots_[next]);
+    }
+    slots_[slot] = value;
+    filled_.push(slot);
     return true;
   }
 
   std::optional<T> try_pop() {
     const auto slot = filled_.pop();
-    if (!slot) return std::nullopt;
-    const T value = slots_[*slot];
-    free_.push(*slot);
+    if (slot == IndexRing::kNone) return std::nullopt;
+    const T value = slots_[slot];
+    free_.push(slot);
     return value;
   }
 
   std::size_t capacity() const { return slots_.size(); }
 
  private:
+  static constexpr std::uint64_t kPrefetchSlots = 6;
+
   std::vector<T> slots_;
   IndexRing free_;
   IndexRing filled_;

@@ -33,13 +33,11 @@ struct Request {
   std::int64_t version;
   double queued_s;  // When it entered the queue, which for a blocked put is after the wait.
   double waited_s;  // From then until it was taken.
-
-  std::int64_t age(std::int64_t current_version) const { return current_version - version; }
 };
 
 class PromptQueue {
  public:
-  // Memory is taken up front, 72 bytes a request, so a slip should not ask for all there is.
+  // Memory is taken up front, over 1 GB at this size, so a slip must not ask for more.
   static constexpr std::int64_t kMaxCapacity = 1 << 24;
 
   explicit PromptQueue(std::int64_t capacity) : requests_(checked(capacity)) {}

@@ -2,7 +2,7 @@
 
 class QueueClosed(Exception): ...
 
-class Request:
+class Request(tuple[int, int, int, float, float]):
     @property
     def chain(self) -> int: ...
     @property
