@@ -68,6 +68,8 @@ class IndexRing {
   }
 
  private:
+  friend struct RingSteps;  // Lets tests stop an operation halfway.
+
   // A cell is one word: | lap | safe bit | index, or all ones when vacant |.
   // That leaves tickets 63 bits, which last three centuries at one per nanosecond.
   using Cell = std::atomic<std::uint64_t>;

@@ -203,7 +203,9 @@ time.sleep(0.02)
 
 
 @pytest.fixture(scope="module", params=["-fsanitize=thread", "-O2"])
-def contention(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> list:
+def contention(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> list[str | Path]:
     """The C++ test's command. The sanitizer finds races; the plain build reaches rarer states."""
     program = tmp_path_factory.mktemp("cpp") / "contention"
     flags = ["-std=c++17", "-O1", "-g1", "-Wall", "-Wextra", "-pthread", request.param]
@@ -228,7 +230,10 @@ def contention(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPath
         "sleeping 4 4 3 2000",
         "pairs 6 8 30000",  # Threads, capacity, rounds.
         "close 100",
+        "stalled_push",
+        "stalled_pop",
+        "wake_before_sleep",
     ],
 )
-def test_cpp_under_contention(contention: list, case: str) -> None:
+def test_cpp_under_contention(contention: list[str | Path], case: str) -> None:
     run(*contention, *case.split())

@@ -11,6 +11,18 @@
 
 #include "prompt_queue.h"
 
+// The two halves of a push and of a pop, to replay interleavings that chance seldom produces.
+struct ngu::RingSteps {
+  IndexRing ring{4};
+  std::uint64_t cells() const { return ring.size_; }
+  std::uint64_t begin_push() { return ring.tail_.fetch_add(1); }
+  bool finish_push(std::uint64_t ticket, std::uint64_t index) {
+    return ring.try_fill(ticket, index);
+  }
+  std::uint64_t begin_pop() { return ring.head_.fetch_add(1); }
+  std::uint64_t finish_pop(std::uint64_t ticket) { return ring.take_or_spoil(ticket); }
+};
+
 namespace {
 
 using ngu::Request;
@@ -52,8 +64,8 @@ struct Sleeping {
   }
 };
 
-// Stalls a thread wherever it is. One that stalls between taking a ticket and using it, while the
-// others lap the ring, is what exercises spoiled and unsafe cells.
+// Stalls a thread wherever it is, at times between taking a ticket and using it, for long enough
+// that the others lap the ring.
 void stall(int) {
   const timespec length{0, 3'000'000};
   nanosleep(&length, nullptr);
@@ -131,6 +143,46 @@ void close_while_waiting(int repeats) {
   }
 }
 
+void stalled_push() {
+  ngu::RingSteps steps;
+  const auto ticket = steps.begin_push();
+  steps.ring.push(1);
+  require(steps.ring.pop() == 1, "a stalled push holds up no later one");
+  require(!steps.finish_push(ticket, 0), "a push cannot fill a cell that its pop has passed");
+}
+
+void stalled_pop() {
+  ngu::RingSteps steps;
+  steps.ring.push(0);
+  const auto pop_ticket = steps.begin_pop();
+  for (std::uint64_t i = 1; i < steps.cells(); ++i) {
+    steps.ring.push(1);
+    require(steps.ring.pop() == 1, "a stalled pop holds up no later one");
+  }
+  const auto push_ticket = steps.begin_push();  // The stalled pop's cell, one lap on.
+  require(steps.ring.pop() == ngu::IndexRing::kNone, "a pop leaves an earlier lap's index alone");
+  require(steps.finish_pop(pop_ticket) == 0, "a lapped pop still gets its index");
+  require(!steps.finish_push(push_ticket, 2), "a push cannot fill an unsafe cell behind the head");
+}
+
+// The wake-up comes after the sleeper's test and before its sleep. If it is lost, this hangs.
+void wake_before_sleep() {
+  ngu::Waitlist waitlist;
+  std::atomic<bool> tested{false}, ready{false};
+  std::thread sleeper([&] {
+    waitlist.wait_until(never(), [&] {
+      const bool was_ready = ready.load();
+      tested.store(true);
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      return was_ready;
+    });
+  });
+  while (!tested.load()) std::this_thread::yield();
+  ready.store(true);
+  waitlist.wake_one();
+  sleeper.join();
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -146,6 +198,12 @@ int main(int argc, char** argv) {
     transfer<Sleeping>(number(0), number(1), number(2), number(3));
   } else if (name == "pairs") {
     pairs(number(0), number(1), number(2));
+  } else if (name == "stalled_push") {
+    stalled_push();
+  } else if (name == "stalled_pop") {
+    stalled_pop();
+  } else if (name == "wake_before_sleep") {
+    wake_before_sleep();
   } else {
     require(name == "close", "the case is known");
     close_while_waiting(number(0));
