@@ -1,9 +1,10 @@
-"""JSONL, JSON, CSV, TSV and Parquet files as records."""
+"""JSONL, JSON, CSV, TSV and Parquet files as tables."""
 
 import csv
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,6 +18,7 @@ from ngu.data.table import (
     TOO_DEEP,
     TOO_LARGE,
     Records,
+    Table,
 )
 from ngu.errors import NguError
 
@@ -24,11 +26,12 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 MAX_DOCUMENT_BYTES = 1 << 30  # a JSON document is parsed whole
 HEADER_LINES = 50  # how far down a header is looked for
-_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder()
+_NOT_SPACE = re.compile(r"\S")
 
 
-def read_file(path: Path, headers: Collection[str]) -> Records:
-    """The file's records. A table's header is the line with the most of `headers` in it."""
+def read_file(path: Path, headers: Collection[str]) -> Table:
+    """The file's rows. A CSV file's header is the line with the most of `headers` in it."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise NguError(f"{path} is of an unknown type. Save it as one of {', '.join(SUFFIXES)}")
@@ -36,10 +39,11 @@ def read_file(path: Path, headers: Collection[str]) -> Records:
         if path.stat().st_size > MAX_BYTES:
             raise NguError(f"{path} {TOO_LARGE}")
         if suffix == ".parquet":
-            yield from _parquet(path)
-            return
+            return Table(str(path), _parquet(path))
         with path.open(encoding="utf-8-sig") as file:
-            yield from _json(path, file) if suffix in JSON_SUFFIXES else _csv(path, file, headers)
+            if suffix in JSON_SUFFIXES:
+                return Table(str(path), _json(path, file))
+            return _csv(path, _lines(path, file), headers)
     except UnicodeDecodeError as error:
         raise NguError(
             f"{path} is not UTF-8 text (byte {error.object[error.start]:#04x}). Save it as UTF-8"
@@ -57,13 +61,13 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
 
 def _json(path: Path, file: TextIO) -> Records:
     """People mix up the suffixes, so the content says whether this is lines or a document."""
-    starts = filter(str.strip, iter(lambda: file.readline(MAX_ROW_BYTES), ""))
-    first, second = next(starts, ""), next(starts, "")
-    by_line = first.rstrip().endswith("}") and first.lstrip().startswith("{") and second
+    starts = iter(lambda: file.readline(MAX_ROW_BYTES), "")
+    first, second = [*itertools.islice(filter(None, map(str.strip, starts)), 2), "", ""][:2]
+    by_line = first.startswith("{") and first.endswith("}") and second
     file.seek(0)
     if by_line:
         for number, line in enumerate(_lines(path, file), 1):
-            for value in _json_values(path, line, number):
+            for value in _json_values(path, line.rstrip(), number):
                 yield number, value
         return
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
@@ -76,24 +80,22 @@ def _json(path: Path, file: TextIO) -> Records:
 
 def _json_values(path: Path, text: str, line: int) -> list[Any]:
     """The values that follow one another in `text`, which starts on `line` of the file."""
-    values, at, text = [], 0, text.rstrip()
+    values, end = [], 0
     try:
-        while at < len(text):
-            value, at = _DECODER.raw_decode(text, _SPACE.match(text, at).end())  # type: ignore[union-attr]
+        while start := _NOT_SPACE.search(text, end):
+            value, end = _DECODER.raw_decode(text, start.start())
             values.append(value)
     except json.JSONDecodeError as error:
         raise NguError(
             f"{path}, line {line + error.lineno - 1} is not valid JSON: {error.msg} "
-            f"(column {error.colno}). Correct or remove it"
+            f"(column {error.colno}, near {text[max(error.pos - 15, 0) : error.pos + 15]!r}). "
+            "Correct it: JSON has no comments, single quotes or trailing commas"
         ) from error
     except RecursionError as error:
         raise NguError(f"{path}, line {line} {TOO_DEEP}") from error
     except ValueError as error:
         raise NguError(f"{path}, line {line} has too long a number. Put it in quotes") from error
     return values
-
-
-_DECODER = json.JSONDecoder()
 
 
 def _unwrap(document: Any) -> list[Any]:
@@ -105,22 +107,22 @@ def _unwrap(document: Any) -> list[Any]:
     return document if isinstance(document, list) else [document]
 
 
-def _csv(path: Path, file: TextIO, headers: Collection[str]) -> Records:
+def _csv(path: Path, lines: Iterator[str], headers: Collection[str]) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    lines = _lines(path, file)
-    top = list(itertools.islice(lines, HEADER_LINES))
-    if not top:
-        return
+    top = list(itertools.islice(lines, HEADER_LINES)) or [""]
     skipped, separator, names = _header(top, headers)
-    for name in names:
-        if name and names.count(name) > 1:
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
             raise NguError(f"{path}, line {skipped} has two columns called {name}. Rename one")
-    reader = csv.reader(
-        itertools.chain(top[skipped:], lines),
-        delimiter=separator,
-        skipinitialspace=True,
-        strict=True,  # or a quote left open would swallow the rows after it
-    )
+    records = _csv_rows(path, itertools.chain(top[skipped:], lines), skipped, separator, names)
+    return Table(str(path), records, semicolons=separator == ";")
+
+
+def _csv_rows(
+    path: Path, lines: Iterator[str], skipped: int, separator: str, names: list[str]
+) -> Records:
+    # Strict, or a quote left open would swallow the rows after it.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = skipped + 1
     try:
         for cells in reader:

@@ -2,13 +2,15 @@
 
 import ast
 import json
-import numbers
 import re
 from dataclasses import dataclass
-from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ngu.config import Config, flag
+from ngu.data.golds import as_text, bare_gold, has_decimal_commas
 from ngu.data.table import Row, Table
 from ngu.errors import NguError
 from ngu.problem import Messages
@@ -20,7 +22,7 @@ ANSWER_COLUMNS = (
     *("gold_answer", "gold", "target", "solution"),
 )
 _STANDARD = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, "reward_model", "data_source", "extra_info"}
-_FLOAT = re.compile(r"-?\d+(\.0+|(\.\d+)?[eE][+-]\d{1,3})")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 Field = tuple[str, ...]  # a column, then the keys that lead into its value
@@ -47,6 +49,7 @@ class Layout:
     answer: Field | None
     bucket: Field | None
     columns: dict[str, str]  # the name that rewards see: the name in the source
+    decimal_comma: bool  # in the gold answers
 
     def prompt_of(self, row: Row) -> str | Messages | None:
         """The row's text or messages, or None where it has no prompt."""
@@ -59,49 +62,29 @@ class Layout:
         if not isinstance(value, list | tuple | dict):
             return as_text(value)
         messages = [_message(m) for m in ([value] if isinstance(value, dict) else value)]
-        if messages and messages[-1]["role"] == "assistant" and fold(self.prompt[-1]) != "prompt":
+        if messages and messages[-1]["role"] == "assistant" and not self.is_finished_text:
             messages.pop()  # the reference reply; in a `prompt`, it is a reply to continue
-        return messages if any(m["content"].strip() for m in messages) else None
+        asked = [m for m in messages if m["role"] == "user"] or messages
+        return messages if asked and asked[-1]["content"].strip() else None
 
-    @property
+    @cached_property
     def is_finished_text(self) -> bool:
         """Whether text in the prompt column is ready for the model, rather than a question."""
-        return _is_prompt(self.prompt[-1])
+        return fold(self.prompt[-1]) == "prompt"
 
     def answer_of(self, row: Row) -> Any:
         """The bare gold as text, a list or dict as it is, or None."""
+        is_solution = self.answer is not None and self.answer[-1].lower().endswith("solution")
         value = _get(row, self.answer)
-        if isinstance(value, list | tuple | dict):
-            return value or None
-        if isinstance(value, str):
-            working, _, last = value.strip().rpartition("\n")
-            if "####" in last:
-                value = last.rpartition("####")[2]
-            elif working and last.startswith("A: "):
-                value = last.removeprefix("A: ")
-        return as_text(value)
+        return bare_gold(value, is_solution=is_solution, decimal_comma=self.decimal_comma)
 
     def bucket_of(self, row: Row) -> str | None:
         return as_text(_get(row, self.bucket))
 
 
-def _is_prompt(name: str) -> bool:
-    return name.strip().lower() == "prompt"
-
-
-def find_layout(table: Table, config: Config, *, needs_answer: bool, bucket: str | None) -> Layout:
+def find_layout(table: Table, config: Config, *, needs_answer: bool, bucket: str) -> Layout:
     """The table's layout. `bucket` is the column to use where the settings name none."""
-    columns = {}
-    for column in table.columns:
-        if not isinstance(column, str):
-            raise NguError(f"{table.name} has a column called {column!r}. Name columns by text")
-        name = fold(column) if fold(column) in _STANDARD else column.strip()
-        if name != column and name in table.columns:
-            name = column  # the exact name wins
-        if name in columns:
-            raise NguError(f"{table.name} has both {columns[name]!r} and {column!r}. Rename one")
-        columns[name] = column
-    columns.pop("prompt", None)
+    columns = _reward_columns(table)
 
     def field(setting: str, usual: tuple[str, ...], required: bool) -> Field | None:
         chosen = getattr(config, setting)
@@ -119,9 +102,28 @@ def find_layout(table: Table, config: Config, *, needs_answer: bool, bucket: str
     prompt = field("prompt_column", PROMPT_COLUMNS, True)
     assert prompt is not None
     answer = field("answer_column", ANSWER_COLUMNS, needs_answer or bool(config.answer_column))
-    return Layout(
-        prompt, answer, field("bucket_column", (bucket,) if bucket else (), False), columns
-    )
+    golds = (_get(row, answer) for row in table)
+    decimal_comma = table.semicolons and needs_answer and has_decimal_commas(table, golds)
+    buckets = field("bucket_column", (bucket,), False)
+    return Layout(prompt, answer, buckets, columns, decimal_comma)
+
+
+def _reward_columns(table: Table) -> dict[str, str]:
+    """A standard column goes by its standard name, and `Test Cases` also by `test_cases`."""
+    columns: dict[str, str] = {}
+    for column in table.columns:
+        if not isinstance(column, str):
+            raise NguError(f"{table.name} has a column called {column!r}. Name columns by text")
+        name = fold(column)
+        is_taken = name != column and name in table.columns
+        if is_taken or name not in _STANDARD:
+            columns[column] = column
+        elif name in columns:
+            raise NguError(f"{table.name} has both {columns[name]!r} and {column!r}. Rename one")
+        if not is_taken:
+            columns.setdefault(name, column)
+    columns.pop("prompt", None)
+    return columns
 
 
 def _find(table: Table, name: str) -> Field | None:
@@ -142,7 +144,7 @@ def _get(row: Row, field: Field | None) -> Any:
     for key in field[1:]:
         value = _structure(value) if isinstance(value, str) else value
         value = value.get(key) if isinstance(value, dict) else None
-    return value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _structure(text: str) -> Any:
@@ -161,22 +163,14 @@ def _message(message: Any) -> dict[str, Any]:
             'has a prompt that is neither text nor a list of {"role": ..., "content": ...}. '
             "Correct it, or name another column with --prompt-column"
         )
+    role = message["role"].strip().lower()
+    if role not in _ROLES:  # many templates would leave the message out without a word
+        raise RowError(f"has a message with the role {role!r}. Use one of {', '.join(_ROLES)}")
     # Arrow gives every message the keys of all the others, as nulls.
     message = {key: value for key, value in message.items() if value is not None}
-    content = message.get("content", "" if "tool_calls" in message else None)
+    content = message.get("content", "")
     if isinstance(content, list) and all(isinstance(p, dict) and p.get("text") for p in content):
         content = "".join(str(part["text"]) for part in content)
     if not isinstance(content, str):
-        raise RowError("has a message whose content is missing or not text. Use text alone")
-    return message | {"content": content}
-
-
-def as_text(value: Any) -> str | None:
-    """A cell as text, or None if it is empty. A number reads the same from every type of file."""
-    if value is None or (isinstance(value, numbers.Number) and value != value):
-        return None
-    text = str(value).strip()
-    if _FLOAT.fullmatch(text):
-        whole, _, fraction = f"{Decimal(text):f}".partition(".")
-        return f"{whole}.{fraction}" if fraction.strip("0") else whole
-    return text or None
+        raise RowError("has a message whose content is not text. Use text alone")
+    return message | {"role": role, "content": content}

@@ -88,6 +88,7 @@ def _fingerprint(config: Config, *parts: Problems) -> str:
     wording = config.prompt_format, config.system_prompt, config.prompt_suffix
     digest = hashlib.sha256(ascii(wording).encode())
     for part in parts:
-        content = part.table.digest, part.layout.prompt, part.layout.answer, len(part)
+        layout = part.layout
+        content = part.table.digest, layout.prompt, layout.answer, layout.decimal_comma, len(part)
         digest.update(ascii(content).encode() + part.rows.tobytes())
     return digest.hexdigest()

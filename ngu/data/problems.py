@@ -98,6 +98,8 @@ def screen(
     ]
     if not fits.any():
         raise NguError(f"{table.name} has no row that can be used. {' '.join(notes)}")
+    if layout.decimal_comma:
+        notes.append(f"{table.name} has semicolons, so its answers such as 3,5 are read as 3.5.")
     if flattened:
         notes.append(
             f"No chat template is in use: the messages of {table.name} are joined as text."

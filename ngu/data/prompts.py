@@ -69,7 +69,7 @@ class Renderer:
         return [self._with_one_bos(tokens) for tokens in self._encode(texts)]
 
     def most_tokens(self, prompt: Prompt) -> float:
-        """An upper bound on a prompt's tokens, a hundred times cheaper than counting them.
+        """An upper bound on a prompt's tokens, far cheaper than counting them.
 
         A token covers at least one byte, and a template adds the same to every prompt with the
         same roles and system message. The bound is infinite where messages carry more than text.
@@ -108,10 +108,11 @@ class Renderer:
         bos, start = self._bos, 0
         while bos and tokens[start : start + len(bos)] == bos:
             start += len(bos)
+        if bos or tokens:
+            return bos + tokens[start:]
         # A tokenizer may drop every character it does not know, and a model needs a first token.
-        return bos + tokens[start:] or [
-            self._tokenizer.bos_token_id or self._tokenizer.eos_token_id
-        ]
+        first = self._tokenizer.bos_token_id
+        return [self._tokenizer.eos_token_id if first is None else first]
 
 
 def _most_bytes(text: str) -> int:

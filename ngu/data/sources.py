@@ -30,7 +30,7 @@ def read_source(source: Any, headers: Collection[str], *, evaluation: bool) -> T
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if not os.path.isdir(path) and (os.path.exists(path) or path.suffix.lower() in SUFFIXES):
-        return Table(name, read_file(path, headers))
+        return read_file(path, headers)
     return Table(name, _records(name, _load_dataset(name), evaluation))
 
 

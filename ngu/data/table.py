@@ -26,10 +26,11 @@ _NESTED = (dict, list, tuple)
 
 
 class Table:
-    """Rows are kept pickled: a fifth of the memory, and every reader gets a copy of its own."""
+    """Rows are kept pickled: far smaller than dicts, and every reader gets its own copy."""
 
-    def __init__(self, name: str, records: Records) -> None:
+    def __init__(self, name: str, records: Records, *, semicolons: bool = False) -> None:
         self.name = name
+        self.semicolons = semicolons  # separate the columns, which hints at decimal commas
         self.columns: dict[str, Any] = {}  # an ordered set: rows need not all have the same keys
         self._rows: list[bytes] = []
         self._lines = array("q")
