@@ -19,6 +19,8 @@
 
 namespace ngu {
 
+struct RingSteps;  // Defined by the tests, to stop an operation halfway.
+
 class IndexRing {
  public:
   // The paper's bound on fruitless pops assumes no more threads than half the cells.
@@ -68,7 +70,7 @@ class IndexRing {
   }
 
  private:
-  friend struct RingSteps;  // Lets tests stop an operation halfway.
+  friend RingSteps;
 
   // A cell is one word: | lap | safe bit | index, or all ones when vacant |.
   // That leaves tickets 63 bits, which last three centuries at one per nanosecond.
