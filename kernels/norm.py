@@ -1,0 +1,121 @@
+"""A residual connection followed by RMSNorm, on [T tokens, H hidden].
+
+total = x + residual;    normed = weight * total / sqrt(mean(total^2) + eps)
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ngu.kernels.dispatch import by_device
+
+BACKWARD_PROGRAMS = 528  # four for each SM of an H100; each sums its share of the weight gradient
+
+
+def add_norm_torch(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Returns (normed, total)."""
+    total = x if residual is None else residual + x
+    return F.rms_norm(total, weight.shape, weight, eps), total
+
+
+@triton.jit
+def inverse_rms(squares: tl.tensor, WIDTH: tl.constexpr, eps: float) -> tl.tensor:
+    return tl.rsqrt(tl.sum(squares, -1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
+def _forward(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    total: tl.tensor,
+    eps: float,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program computes one token."""
+    column = tl.arange(0, BLOCK)
+    inside = column < H
+    at = tl.program_id(0).to(tl.int64) * H + column
+    row = tl.load(x + at, inside, 0.0).to(tl.float32)
+    scale = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        row += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    stored = row.to(total.dtype.element_ty)
+    tl.store(total + at, stored, inside)
+    row = stored.to(tl.float32)  # normalise the rounded value, which is what backward sees
+    tl.store(normed + at, row * inverse_rms(row * row, H, eps) * scale, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward(
+    total: tl.tensor,
+    weight: tl.tensor,
+    normed_grad: tl.tensor,
+    total_grad: tl.tensor,
+    x_grad: tl.tensor,
+    weight_grads: tl.tensor,  # [programs, H] fp32
+    tokens: int,
+    eps: float,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program computes every num_programs-th token."""
+    column = tl.arange(0, BLOCK)
+    inside = column < H
+    scale = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    scale_grad = tl.zeros([BLOCK], tl.float32)
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        at = tl.cast(token, tl.int64) * H + column
+        row = tl.load(total + at, inside, 0.0).to(tl.float32)
+        grad = tl.load(normed_grad + at, inside, 0.0).to(tl.float32)
+        through = tl.load(total_grad + at, inside, 0.0).to(tl.float32)
+        inverse = inverse_rms(row * row, H, eps)
+        unit = row * inverse
+        scale_grad += grad * unit
+        grad *= scale
+        tl.store(x_grad + at, through + inverse * (grad - unit * tl.sum(grad * unit) / H), inside)
+    tl.store(weight_grads + tl.program_id(0) * H + column, scale_grad, inside)
+
+
+def _sizes(hidden: int) -> dict[str, int]:
+    block = triton.next_power_of_2(hidden)
+    return {"H": hidden, "BLOCK": block, "num_warps": min(max(block // 512, 4), 16)}
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        normed, total = torch.empty_like(x), torch.empty_like(x)
+        _forward[(len(x),)](x, residual, weight, normed, total, eps, **_sizes(len(weight)))
+        ctx.save_for_backward(total, weight)
+        ctx.eps, ctx.has_residual = eps, residual is not None
+        return normed, total
+
+    @staticmethod
+    def backward(ctx: Any, normed_grad: Tensor, total_grad: Tensor) -> tuple[Tensor | None, ...]:
+        total, weight = ctx.saved_tensors
+        programs = min(len(total), BACKWARD_PROGRAMS)
+        x_grad = torch.empty_like(total)
+        weight_grads = total.new_empty(programs, len(weight), dtype=torch.float32)
+        grads = (normed_grad.contiguous(), total_grad.contiguous(), x_grad, weight_grads)
+        _backward[(programs,)](total, weight, *grads, len(total), ctx.eps, **_sizes(len(weight)))
+        return x_grad, x_grad if ctx.has_residual else None, weight_grads.sum(0), None
+
+
+def add_norm_triton(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    return _AddNorm.apply(x.contiguous(), residual, weight, eps)
+
+
+add_norm = by_device(add_norm_triton, add_norm_torch)

@@ -1,0 +1,24 @@
+"""What the loss, sampling and attention share: how a raw score becomes a logit.
+
+logit = scale * raw,  or with a soft cap,  cap * tanh(scale * raw / cap)
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def to_logits_torch(raw: Tensor, scale: float, cap: float | None) -> Tensor:
+    logits = raw.to(torch.promote_types(raw.dtype, torch.float32))
+    if scale != 1:
+        logits = logits * scale
+    return logits if cap is None else cap * torch.tanh(logits / cap)
+
+
+@triton.jit
+def to_logits(raw: tl.tensor, scale: float, cap: float) -> tl.tensor:
+    logits = raw.to(tl.float32) * scale
+    if cap is not None:
+        logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)
+    return logits

@@ -1,0 +1,1 @@
+"""The learner: packs groups, computes their gradient and takes the optimiser step."""

@@ -1,0 +1,154 @@
+"""One optimiser step on a batch of groups."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ngu.batch import PromptGroup
+from ngu.config import Config
+from ngu.hardware import upload
+from ngu.kernels.advantages import MODES, token_advantages
+from ngu.kernels.loss import (
+    MAX_WEIGHT,
+    Objective,
+    head_loss,
+    importance_weights,
+    kl_terms,
+    token_losses,
+)
+from ngu.learner.packing import Row, pack
+from ngu.learner.weights import Weights
+from ngu.model.base import Model, gradient_of
+from ngu.model.tree import Tree
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Sizes in tokens, which change memory and speed but never the gradient."""
+
+    micro_batch: int
+    without_recompute: int  # a larger micro-batch recomputes its activations
+    head_chunk: int
+
+
+class Learner:
+    def __init__(
+        self,
+        config: Config,
+        model: Model,
+        weights: Weights,
+        reference: Model | None,
+        budget: Budget,
+    ) -> None:
+        """`reference` gives the KL term its log-probs. With LoRA it is `model`, adapter off."""
+        self.config, self.model, self.weights = config, model, weights
+        self.reference, self.budget = reference, budget
+        self.device = weights.gradient.device
+
+    def step(self, groups: Sequence[PromptGroup]) -> dict[str, float]:
+        metrics = self.backward(groups)
+        grad_norm = self.weights.step(self.config.max_grad_norm)
+        return {name: float(value) for name, value in metrics.items()} | {"grad_norm": grad_norm}
+
+    def backward(self, groups: Sequence[PromptGroup]) -> dict[str, Tensor | int]:
+        """Leave the batch's gradient in `weights.gradient`. The host never waits for the device."""
+        batches = pack(groups, self.budget.micro_batch)
+        rows = [row for batch in batches for row in batch.rows]
+        targets = self._upload(chain.from_iterable(row.sample.tokens for row in rows), np.int64)
+        sampler_logp = self._upload(chain.from_iterable(r.sample.logps for r in rows), np.float32)
+        reference_logp = None if self.reference is None else torch.empty_like(sampler_logp)
+        advantages = self._advantages(groups, rows)
+        # Every token is divided by the whole batch's count, so cutting it up changes nothing.
+        objective = Objective(
+            advantages, sampler_logp, reference_logp, self.config.kl, len(targets)
+        )
+
+        self.weights.gradient.zero_()
+        logps, start, computed = [], 0, 0
+        for batch in batches:
+            tree = Tree([row.inputs for row in batch.rows], self.device)
+            pairs = zip(tree.paths, batch.rows, strict=True)
+            # The state at each response token's predecessor predicts it.
+            predictors = np.concatenate([path[-len(row.sample.tokens) :] for path, row in pairs])
+            span, at = slice(start, start + len(predictors)), upload(predictors, self.device)
+            if reference_logp is not None:
+                reference_logp[span] = self._reference_logp(tree, at, targets[span])
+            with recomputing(self.model, batch.cost > self.budget.without_recompute):
+                logps.append(self._micro_step(tree, at, targets[span], objective[span]))
+            start, computed = span.stop, computed + len(tree.tokens)
+        return {**_measure(torch.cat(logps), objective), "packed_tokens": computed}
+
+    def _micro_step(self, tree: Tree, at: Tensor, targets: Tensor, objective: Objective) -> Tensor:
+        head = self.model.head.at(self.config.temperature)
+        with torch.enable_grad():
+            hidden = self.model(tree.tokens, tree.positions, tree).index_select(0, at)
+        states = hidden.detach()  # becomes its own gradient
+        totals = gradient_of(head.weight), gradient_of(head.bias)
+        logp = head_loss(states, head, targets, self.budget.head_chunk, objective, *totals)
+        hidden.backward(states)
+        return logp
+
+    @torch.no_grad()
+    def _reference_logp(self, tree: Tree, at: Tensor, targets: Tensor) -> Tensor:
+        model = self.reference
+        assert model is not None
+        with model.original.disable_adapter() if model is self.model else contextlib.nullcontext():
+            hidden = model(tree.tokens, tree.positions, tree)[at]
+        head = model.head.at(self.config.temperature)
+        return head_loss(hidden, head, targets, self.budget.head_chunk)
+
+    def _advantages(self, items: Sequence[PromptGroup], rows: list[Row]) -> Tensor:
+        groups = [item.group for item in items]
+        lengths = np.array([len(row.sample.tokens) for row in rows])
+        ends = lengths.cumsum()
+        spans = np.empty((len(rows), 2), np.int64)
+        spans[[row.place for row in rows]] = np.stack([ends - lengths, ends], axis=1)
+        return token_advantages(
+            self._upload((m.reward for group in groups for m in group.members), np.float64),
+            upload(np.cumsum([0, *(len(group.members) for group in groups)]), self.device),
+            self._upload((group.baseline for group in groups), np.float64),
+            self._upload((MODES.index(group.mode) for group in groups), np.int64),
+            upload(spans, self.device),
+            int(ends[-1]),
+            self.config.reward_scale,
+            self.config.advantage_cap,
+        )
+
+    def _upload(self, values: Iterator[float], dtype: type) -> Tensor:
+        return upload(np.fromiter(values, dtype), self.device)
+
+
+@contextlib.contextmanager
+def recomputing(model: Model, enabled: bool) -> Iterator[None]:
+    """Have each block keep only its inputs, and run again on the way back."""
+    blocks = model.blocks if enabled else ()
+    for block in blocks:
+        vars(block)["forward"] = partial(
+            checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+        )
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del vars(block)["forward"]
+
+
+def _measure(logp: Tensor, objective: Objective) -> dict[str, Tensor]:
+    weights = importance_weights(logp, objective.sampler_logp)
+    metrics = {
+        "loss": token_losses(logp, objective).sum(),
+        "logp_gap": (logp - objective.sampler_logp).abs().mean(),
+        "mean_logp": logp.mean(),
+        "mean_weight": weights.mean(),
+        "capped_weight_share": (weights >= MAX_WEIGHT.value).float().mean(),
+    }
+    if objective.reference_logp is not None:
+        metrics["kl"] = kl_terms(logp, objective.reference_logp).mean()
+    return metrics

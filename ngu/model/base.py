@@ -1,0 +1,51 @@
+"""What the sampler and the learner ask of a model.
+
+T tokens, H hidden, Q query heads, K key-value heads, D head size.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from ngu.kernels.loss import Head
+from ngu.kernels.paged_attention import Scores
+
+
+class Attention(Protocol):
+    """Decides which tokens see which. A model calls both methods once a layer, in order."""
+
+    def destination(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The next layer's cache [slots, 2 K, D] and each token's slot, if there is a cache."""
+
+    def __call__(self, q: Tensor, kv: Tensor, scores: Scores) -> Tensor:
+        """q [T, Q, D] -> [T, Q, D]. `kv` is the cache, or else these tokens' [T, 2 K, D]."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    score_cap: float | None
+
+    @property
+    def cached_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_size
+
+
+class Model(nn.Module):
+    """Called with (tokens [T], positions [T], attention), it returns hidden states [T, H]."""
+
+    path: str  # its name in the log
+    shape: Shape
+    head: Head
+    blocks: Sequence[nn.Module]  # the units of activation recomputation
+    original: Any  # the transformers or peft model, which shares its weights and saves them
+
+
+def gradient_of(parameter: Tensor | None) -> Tensor | None:
+    """The fp32 tensor in which a trained parameter's gradient adds up. See `Weights`."""
+    return getattr(parameter, "fp32_grad", None)

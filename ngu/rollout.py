@@ -1,0 +1,48 @@
+"""What passes between the loop and a sampler."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(eq=False)
+class Sample:
+    seed: int
+    tokens: list[int] = field(default_factory=list)  # a stop token included
+    logps: list[float] = field(default_factory=list)  # each under the weights that drew it
+    truncated: bool = False
+
+
+@dataclass(eq=False)
+class Round:
+    """K samples of one prompt, requested together and judged together."""
+
+    chain: int
+    number: int  # within its chain, from 0
+    prompt: list[int]
+    samples: list[Sample]
+    version: int = -1  # the sampler's, when it started generating
+    worker: int = 0
+    queued_s: float = 0.0  # these three are on the clock of time.monotonic()
+    started_s: float = 0.0
+    finished_s: float = 0.0
+
+    def shift(self, seconds: float) -> None:
+        self.queued_s += seconds
+        self.started_s += seconds
+        self.finished_s += seconds
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> "Round":
+        return cls(**{**saved, "samples": [Sample(**sample) for sample in saved["samples"]]})
+
+
+Source = Callable[[], Round | None]  # a sampler calls it when it has room; None means no work now
+SEED_BITS = 62  # leaves room to add a token's position in an int64
+
+
+def derive_seed(*key: int | str) -> int:
+    """Independent random bits for each key, so that no random state needs saving."""
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> (64 - SEED_BITS)

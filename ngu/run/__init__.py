@@ -1,0 +1,1 @@
+"""What surrounds the loop: start-up, the run folder, checkpoints and the display."""

@@ -1,0 +1,119 @@
+"""Checkpoints: a transformers (or peft) folder, with what resuming needs in a folder inside it.
+
+    checkpoint-STEP/                     fp32 weights, config and tokenizer
+        resume/optimizer.safetensors     AdamW's state
+        resume/state.safetensors         `json`: the loop and the sampler;  `cache`: live KV pages
+
+A checkpoint gets its name only once it is whole and on the disk. Nothing in it is pickled.
+"""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ngu.errors import NguError
+from ngu.learner.learner import Learner
+
+FORMAT = 1
+OPTIMIZER, STATE = "resume/optimizer.safetensors", "resume/state.safetensors"
+SCRATCH = ".partial"
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
+
+
+def save_checkpoint(
+    folder: Path, step: int, learner: Learner, tokenizer: Any, state: dict[str, Any], cache: Tensor
+) -> Path:
+    target, scratch = folder / f"checkpoint-{step}", folder / SCRATCH
+    text = json.dumps({"format": FORMAT, **state}).encode()
+    tensors = {"json": torch.frombuffer(bytearray(text), dtype=torch.uint8), "cache": cache}
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        (scratch / STATE).parent.mkdir(parents=True)
+        save_file(tensors, scratch / STATE)
+        if target.exists():  # the same weights, later in the next batch
+            _publish(scratch / STATE, target / STATE)
+        else:
+            save_file(learner.weights.optimizer_tensors(), scratch / OPTIMIZER)
+            with learner.weights.in_full_precision():
+                learner.model.original.save_pretrained(scratch)
+            tokenizer.save_pretrained(scratch)
+            _publish(scratch, target)
+    except Exception as error:  # each of these libraries reports a full disk in its own way
+        raise NguError(f"cannot save {target}: {error}. Earlier checkpoints are intact") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return target
+
+
+def prune(folder: Path, keep: int) -> None:
+    for old in checkpoints(folder)[:-keep] if keep else ():
+        shutil.rmtree(old.rename(folder / SCRATCH))  # so that no half-deleted one has a good name
+
+
+def read_state(checkpoint: Path) -> tuple[dict[str, Any], Tensor]:
+    try:
+        with safe_open(checkpoint / STATE, "pt") as file:
+            state, cache = (
+                json.loads(bytes(file.get_tensor("json").numpy())),
+                file.get_tensor("cache"),
+            )
+    except (OSError, SafetensorError, ValueError) as error:
+        raise NguError(_damaged(checkpoint, error)) from error
+    if state["format"] > FORMAT:
+        raise NguError(f"{checkpoint} has format {state['format']}, from a newer ngu: upgrade")
+    return state, cache
+
+
+def restore_optimizer(checkpoint: Path, learner: Learner) -> None:
+    try:
+        with safe_open(checkpoint / OPTIMIZER, "pt") as file:
+            for name, tensor in learner.weights.optimizer_tensors().items():
+                tensor.copy_(file.get_tensor(name))
+    except (OSError, SafetensorError) as error:
+        raise NguError(_damaged(checkpoint, error)) from error
+
+
+def export_merged(checkpoint: Path, base: Any, tokenizer: Any) -> Path:
+    """Write a LoRA checkpoint's base model with the adapter merged in, as `merged/` inside it."""
+    import peft
+
+    target, scratch = checkpoint / "merged", checkpoint.parent / SCRATCH
+    if not target.exists():
+        shutil.rmtree(scratch, ignore_errors=True)
+        adapted = peft.PeftModel.from_pretrained(base, checkpoint, torch_device="cpu")
+        adapted.merge_and_unload().save_pretrained(scratch)
+        tokenizer.save_pretrained(scratch)
+        _publish(scratch, target)
+    return target
+
+
+def _publish(source: Path, target: Path) -> None:
+    for path in (*source.rglob("*"), source):
+        _sync(path)
+    source.replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _damaged(checkpoint: Path, error: Exception) -> str:
+    return f"cannot resume from {checkpoint}: {error}. Move it away to use the one before"

@@ -1,0 +1,109 @@
+"""The run folder: claiming it, and its logs."""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from ngu.config import Config
+from ngu.errors import NguError
+
+FORMAT = 1  # of the logs; config.toml starts with it
+JOURNALS = ("metrics", "rounds", "samples")
+
+
+@contextlib.contextmanager
+def claim(config: Config) -> Iterator[Path]:
+    """Make or reopen the run folder and lock it. If it is still empty at the end, remove it."""
+    try:
+        if config.out is None:
+            Path("runs").mkdir(exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
+            folder = Path("runs", folder.name)
+        else:
+            folder = Path(config.out)
+        if config.resume and not (folder / "config.toml").exists():
+            raise NguError(f"nothing to resume: {folder} is not a run folder")
+        is_ours = config.out is None or not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise NguError(f"cannot make the run folder {error.filename}: {error.strerror}") from error
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_ours = False
+            raise NguError(f"another run is using {folder}") from None
+        if not config.resume and any(folder.iterdir()):
+            raise NguError(f"{folder} already exists. Add --resume, or choose another --out")
+        yield folder
+    finally:
+        if is_ours and not any(folder.iterdir()):
+            folder.rmdir()
+        os.close(lock)
+
+
+def replace_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+class Logs:
+    """JSON Lines files. Resuming cuts them back to the checkpoint, so each step stands once."""
+
+    def __init__(self, folder: Path, config: Config, step: int, sizes: dict[str, int]) -> None:
+        replace_text(
+            folder / "config.toml", f"# ngu run folder, format {FORMAT}\n{config.to_toml()}"
+        )
+        self.files: dict[str, IO[bytes]] = {}
+        for name in JOURNALS:
+            self.files[name] = file = (folder / f"{name}.jsonl").open("ab")
+            file.truncate(min(sizes.get(name, 0), file.tell()))
+
+        # An evaluation comes after its step's checkpoint, so it is kept by step and not by size.
+        self.eval_path = folder / "eval.jsonl"
+        lines = self.eval_path.read_text().splitlines() if self.eval_path.exists() else []
+        self.evaluations = [e for e in map(json.loads, lines) if e["step"] <= step]
+        self._write_evaluations()
+
+    def write(self, name: str, record: dict[str, Any]) -> None:
+        self.files[name].write(_line(record).encode())
+
+    def add_evaluation(self, record: dict[str, Any]) -> None:
+        self.evaluations.append(record)
+        self._write_evaluations()
+
+    def flush(self) -> None:
+        for file in self.files.values():
+            file.flush()
+
+    def sizes(self) -> dict[str, int]:
+        """Put the logs on the disk, and say how long they are."""
+        self.flush()
+        for file in self.files.values():
+            os.fsync(file.fileno())
+        return {name: os.fstat(file.fileno()).st_size for name, file in self.files.items()}
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
+    def _write_evaluations(self) -> None:
+        replace_text(self.eval_path, "".join(map(_line, self.evaluations)))
+
+
+def _line(record: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, so they are written as null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
+    return json.dumps(finite) + "\n"

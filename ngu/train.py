@@ -1,0 +1,247 @@
+"""The whole algorithm: asynchronous RL on verifiable rewards, with Never Give Up sampling.
+
+    prompts -> queue -> sampler -> rewards -> chain rule -> groups -> batch -> learner
+                 ^         ^                       |                              |
+                 +---------|------- retry ---------+                              |
+                           +------------------ weights, applied in flight --------+
+
+A *round* is K samples of one prompt, and a *chain* is all the rounds of one visit to that prompt.
+A round with mixed rewards becomes a group to train on, as in GRPO. One that is all correct is
+dropped. One that is all wrong is retried with probability p, and when a retry succeeds it is
+trained on together with the chain's recent failures. So easy prompts cost K samples, and hard ones
+get up to K / (1 - p) on average. With p = 0 this loop is GRPO; with S = 0 it is synchronous.
+
+The loss is  -w * advantage * logp,  averaged over the batch's response tokens. The capped
+importance weight w corrects for tokens that older weights drew.
+
+    python -m ngu.train                                    # the quickstart
+    python -m ngu.train --model MODEL --data FILE --out RUN
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ngu._queue import PromptQueue
+from ngu.batch import Batch
+from ngu.chain import Chain, judge
+from ngu.config import Config
+from ngu.errors import Interrupted, NguError
+from ngu.evaluate import evaluate
+from ngu.problem import Problem
+from ngu.rewards import Scores
+from ngu.rollout import SEED_BITS, Round, Sample, derive_seed
+from ngu.run import cli
+from ngu.run.run import Run
+from ngu.run.startup import dry_run, open_run
+from ngu.state import State
+from ngu.tally import Tally
+
+RewardFunction = Callable[..., Any]
+
+
+def train(
+    config: Config,
+    dataset: Any = None,
+    reward_funcs: RewardFunction | Sequence[RewardFunction | str] | None = None,
+    eval_dataset: Any = None,
+) -> Path | None:
+    """Train, and return the final checkpoint (None after a dry run).
+
+    The other arguments take the place of `config.data`, `config.reward` and `config.eval_data`.
+    """
+    if config.dry_run:
+        dry_run(config, dataset, reward_funcs, eval_dataset)
+        return None
+    with open_run(config, dataset, reward_funcs, eval_dataset) as run:
+        return Loop(run).train()
+
+
+class Loop:
+    """Actor and learner take turns on one thread, which owns everything here.
+
+    Only scoring runs elsewhere. No decision depends on a clock, so a run can be repeated.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.config = run, run.config
+        self.sampler, self.learner = run.sampler, run.learner
+        self.state: State = run.state
+        self.queue = PromptQueue(self.config.outstanding_rounds)
+        self.scores: dict[Round, Future[Scores]] = {}
+
+        # A resumed run has rounds at every stage. Put each back where it was.
+        for _, round_ in self.state.scoring:
+            self.score(round_)
+        begun = {round_.chain for round_ in (*self.scores, *self.sampler.rounds)}
+        for number, chain in self.state.chains.items():
+            if number not in begun:
+                self.queue.put(number, chain.rounds, self.state.version)
+
+    def train(self) -> Path:
+        config, state = self.config, self.state
+        try:
+            self.evaluate_if_due()
+            self.run.start_clock()
+            while state.version < config.steps:
+                self.assemble_batch()
+                batch, state.batch = state.batch, Batch()
+                if not batch.groups:  # no step, and so no new version
+                    continue
+                self.learn(batch)
+                if self.is_due(config.save_every):
+                    self.run.save()
+                self.evaluate_if_due()
+        except (Interrupted, NguError):  # both are raised only where the state is whole
+            self.run.save_on_the_way_out()
+            raise
+        return self.run.finish()
+
+    # The actor: request, generate, score, judge.
+
+    def assemble_batch(self) -> None:
+        """Consume rounds until the batch closes. Chains, and rounds in flight, outlive it."""
+        config, state = self.config, self.state
+        synchronous = config.staleness == 0
+        if not state.chains:
+            for _ in range(config.outstanding_rounds):
+                self.start_chain()
+
+        while state.chains if synchronous else not state.batch.is_full(config):
+            self.run.stop_if_asked()
+            if not self.is_time_to_judge():
+                self.generate()
+                continue
+            chain_ended = self.consume()
+            # Each consumed round is replaced by one request, so S x N stay outstanding. A
+            # synchronous batch instead runs its N chains to their ends, under one set of weights.
+            if chain_ended and not synchronous:
+                self.start_chain()
+            self.stop_if_barren()
+
+    def start_chain(self) -> None:
+        self.request(self.state.next_chain, Chain())
+        self.state.next_chain += 1
+
+    def request(self, number: int, chain: Chain[Sample]) -> None:
+        """Ask for a chain's next round. A retry goes to the back of the queue like any other."""
+        self.state.chains[number] = chain
+        self.queue.put(number, chain.rounds, self.state.version)
+
+    def problem(self, chain: int) -> Problem:
+        """Chains are numbered through the whole run, and the data is reshuffled each epoch."""
+        problems = self.run.data.train
+        epoch, place = divmod(chain, len(problems))
+        return problems[shuffled(self.config.seed, epoch, len(problems))[place]]
+
+    def next_round(self) -> Round | None:
+        """The sampler calls this whenever it has room."""
+        request = self.queue.get(timeout_s=0)
+        if request is None:
+            return None
+        # Every sample has its own seed. Otherwise a retry would repeat its failures.
+        samples = [
+            Sample(derive_seed(self.config.seed, request.chain, request.round, index))
+            for index in range(self.config.samples_per_round)
+        ]
+        prompt = [int(token) for token in self.problem(request.chain).tokens]
+        return Round(request.chain, request.round, prompt, samples, queued_s=request.queued_s)
+
+    def generate(self) -> None:
+        self.state.turns += 1
+        for round_ in self.sampler.turn(self.next_round):
+            self.state.scoring.append((self.state.turns, round_))
+            self.score(round_)
+
+    def score(self, round_: Round) -> None:
+        self.scores[round_] = self.run.score(self.problem(round_.chain), round_)
+
+    def is_time_to_judge(self) -> bool:
+        """Rounds are judged in the order that they finished, a fixed number of turns later.
+
+        Scoring thus overlaps decoding, yet a slow reward changes no result.
+        """
+        if not self.state.scoring:
+            return False
+        waited = self.state.turns - self.state.scoring[0][0]
+        return waited >= self.config.reward_overlap or not self.sampler.rounds
+
+    def consume(self) -> bool:
+        """Judge the oldest finished round. Returns whether that ended its chain."""
+        config, state = self.config, self.state
+        _, round_ = state.scoring[0]
+        scores = self.run.wait_for(self.scores[round_])
+        state.scoring.popleft()
+        del self.scores[round_]
+
+        # A failed reward says nothing about the samples, so it voids the round instead of scoring 0.
+        lag = state.version - round_.version
+        is_void = scores.error is not None or (config.max_lag is not None and lag > config.max_lag)
+        rewards = [None] * len(round_.samples) if is_void else scores.rewards
+        coin = derive_seed(config.seed, round_.chain, round_.number, "coin") / 2**SEED_BITS
+        chain = state.chains.pop(round_.chain)
+        verdict = judge(config, chain, round_.samples, rewards, round_.version, coin)
+
+        if verdict.decision == "retry":
+            self.request(round_.chain, verdict.chain)
+        state.batch.add(config, round_, verdict)
+        state.sampled_tokens += sum(len(sample.tokens) for sample in round_.samples)
+        state.since_step.add(round_, scores, verdict, lag)
+        state.since_group.add(round_, scores, verdict, lag)
+        if verdict.group:
+            state.since_group = Tally()
+        self.run.log_round(self.problem(round_.chain), round_, scores, verdict)
+        return verdict.decision != "retry"
+
+    def stop_if_barren(self) -> None:
+        """Refill would otherwise spin for ever on data that is all solved, or all hopeless."""
+        barren = self.state.since_group
+        if barren.rounds >= 3 * self.config.round_limit:
+            self.state.since_group = Tally()  # a resumed run gets a fresh chance
+            raise NguError(barren.diagnosis())
+
+    # The learner: one step for each batch, and each batch once.
+
+    def learn(self, batch: Batch) -> None:
+        state, started_s = self.state, time.monotonic()
+        # Sequences that are under way go on under the new weights. Each token keeps the log-prob
+        # that it was drawn with, which is all that the importance weight needs.
+        with self.sampler.new_weights(state.version + 1):
+            metrics = self.learner.step(batch.groups)
+        state.version += 1
+        if not math.isfinite(metrics["grad_norm"]):
+            self.run.warn(f"Step {state.version} changed nothing: its gradient was not finite.")
+
+        members = [member for item in batch.groups for member in item.group.members]
+        state.trained_tokens += sum(len(member.sample.tokens) for member in members)
+        metrics |= {"trained_samples": len(members), "learner_s": time.monotonic() - started_s}
+        self.run.log_step(metrics)
+        state.since_step = Tally()
+
+    def is_due(self, every: int) -> bool:
+        """At every so many steps, if at all, and at the last."""
+        version = self.state.version
+        return version == self.config.steps or (every > 0 and version % every == 0)
+
+    def evaluate_if_due(self) -> None:
+        """Training rewards are biased by the retries, so progress is measured apart."""
+        run = self.run
+        wanted = self.config.eval_every > 0 and self.is_due(self.config.eval_every)
+        if wanted and run.data.eval and not run.has_evaluated():
+            with self.sampler.aside():
+                run.log_evaluation(evaluate(run))
+
+
+@lru_cache(maxsize=8)
+def shuffled(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+if __name__ == "__main__":
+    cli.main(train)
