@@ -12,8 +12,8 @@ _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z]) *")
 _BRACES = re.compile(r"\\.|[{}]", re.DOTALL)
 _BETWEEN_BOXES = re.compile(r"(?:[\s,;$*{}]|\\[,; ()\[\]]|\\q?quad|\\text|and|or|\w ?=){0,24}")
 _MARKER = re.compile(
-    r"(?P<heading>(?<!#)####(?!#))|(?P<tag><answer>)|(?P<phrase>answer is\b:?)|answer\*{0,2} ?:"
-    r"|^A:(?=.*\s*\Z)",
+    r"(?=[#<a])(?:(?P<heading>(?<!#)####(?!#))|(?P<tag><answer>)|(?P<phrase>answer is\b:?)"
+    r"|answer\*{0,2} ?:|^A:(?=.*\s*\Z))",
     re.IGNORECASE | re.MULTILINE,
 )
 _MATH = re.compile(
@@ -34,6 +34,12 @@ _NUMBERS = re.compile(
 )
 _ASIDE = re.compile(
     r"\.\s|,? (?:because|since|which|as)\b|, (?!or |and )(?=[a-z]{2})| \((?=[a-z]{2})"
+)
+# A marked number that only words, its working or ornament follow, and no other result.
+_LEADING = re.compile(
+    rf"(?!.*(?:=|\b(?:is|are|makes?|gives?|equals?|or)\b))[\"'$]?((?>{_NUMBER}))"
+    r"(?: (?!and|sqrt|sin|cos|tan|log)[a-z]{3}| \([^a-z]*\)$|\s*<[|/]"
+    r"|[\s\"'!:#*.\u2600-\u27bf\ufe0f\U0001f000-\U0001faff]+$)"
 )
 
 
@@ -58,9 +64,12 @@ def marked_answer(text: str) -> str | None:
         if marker["heading"] and below.strip() and _is_prose(line):
             continue  # a Markdown heading
         line = _ASIDE.split(line[: 2 * MAX_ANSWER], maxsplit=1)[0].strip()
-        answer = _unmarked(line) if _is_prose(line) else line
+        lead = _LEADING.match(line)
+        answer = lead[1] if lead else _unmarked(line) if _is_prose(line) else line
         if boxed and (marker["phrase"] or not answer):
             continue  # a remark on the boxed answer
+        if marker["phrase"] and not re.search(r"[\d\\]", line) and re.search(r"\d", rest):
+            continue  # as in "the answer is found by adding"
         if answer or (line and not marker["phrase"]):
             return answer or line
     return boxed
@@ -100,7 +109,6 @@ def _is_prose(text: str) -> bool:
 
 def _unmarked(text: str) -> str | None:
     text = symbols(text[-4 * MAX_ANSWER :]).replace("{,}", ",").strip()
-    # Only the last line with a digit or a formula matters, and most completions end in it.
     spans = list(_MATH.finditer(text)) if "$" in text or "\\" in text else []
     last = re.search(r"\d", text[::-1])
     end = len(text) - last.start() if last else 0

@@ -9,7 +9,6 @@ import copyreg
 import dis
 import functools
 import hashlib
-import logging
 import os
 import sys
 import sysconfig
@@ -18,6 +17,17 @@ from pathlib import Path
 from typing import Any
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
+_SCALAR = (type(None), str, bytes, int, float)
+_VALUE_LIBRARIES = {
+    "builtins",
+    "collections",
+    "decimal",
+    "fractions",
+    "functools",
+    "numpy",
+    "re",
+    "types",
+}
 
 
 def digest(*parts: Any) -> str:
@@ -35,17 +45,17 @@ def of_imports(text: bytes | None) -> str:
 def of_object(function: Any) -> tuple[str, set[str]]:
     """A callable's code and the values it refers to; and the user's modules that define them."""
     modules: set[str] = set()
-    path: list[int] = []
+    seen: dict[int, tuple[Any, str]] = {}  # holds each value, so that its id is not reused
 
-    def describe(value: Any) -> str:
-        if value is None or isinstance(value, str | bytes | int | float):
+    def describe(value: Any, depth: int = 0) -> str:
+        if isinstance(value, _SCALAR):
             return repr(value)
-        if id(value) in path or len(path) > 40:
-            return "..."
-        path.append(id(value))
-        parts = [describe(part) for part in _parts(value, modules)]
-        path.pop()
-        return digest(sorted(parts) if isinstance(value, set | frozenset) else parts)
+        if id(value) not in seen:
+            seen[id(value)] = value, "cycle"
+            parts = [describe(p, depth + 1) for p in _parts(value, modules)] if depth < 60 else []
+            ordered = sorted(parts) if isinstance(value, set | frozenset) else parts
+            seen[id(value)] = value, digest(ordered)
+        return seen[id(value)][1]
 
     return describe(function), modules
 
@@ -58,16 +68,13 @@ def _parts(value: Any, modules: set[str]) -> list[Any]:
         return list(value.items())
     if isinstance(value, os.PathLike):
         return [os.path.basename(value)]
-    if isinstance(value, logging.Logger):
-        return []
     if isinstance(value, types.ModuleType):
         file = _user_file(value)
         return [_syntax(Path(file).read_bytes()) if file else value.__name__]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
     if isinstance(value, types.FunctionType | type):
-        module = sys.modules.get(value.__module__)
-        is_users = value.__module__ == "__main__" or module is None or _user_file(module)
+        is_users = _is_users(value.__module__)
         if is_users:
             modules.add(value.__module__)
         if isinstance(value, type):
@@ -85,6 +92,10 @@ def _parts(value: Any, modules: set[str]) -> list[Any]:
         return [value.__wrapped__]
     if isinstance(value, property):
         return [value.fget]
+    if not _is_users(home := type(value).__module__) and home not in _VALUE_LIBRARIES:
+        # Loggers, clients, models and generators hold state that differs from run to run.
+        settings = getattr(value, "__dict__", {}) if callable(value) else {}
+        return [type(value), {k: v for k, v in settings.items() if isinstance(v, _SCALAR)}]
     try:  # partials, bound methods, patterns, arrays and instances all tell pickle their parts
         reduce = copyreg.dispatch_table.get(type(value))
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
@@ -99,6 +110,10 @@ def _global_names(code: types.CodeType) -> list[str]:
     names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
     inner = [c for c in code.co_consts if isinstance(c, types.CodeType)]
     return sorted({*names, *(name for c in inner for name in _global_names(c))} - {"__file__"})
+
+
+def _is_users(name: str) -> bool:
+    return name == "__main__" or name not in sys.modules or bool(_user_file(sys.modules[name]))
 
 
 def _user_file(module: Any) -> str | None:

@@ -15,9 +15,10 @@ from ngu.problem import Messages
 from ngu.rewards import symbolic
 from ngu.rewards.child import Child
 from ngu.rewards.extract import final_answer, marked_answer
-from ngu.rewards.notation import members, split_label, tidy
+from ngu.rewards.notation import DEGREES, members, result, split_label, tidy
 from ngu.rewards.plain import UNSIGNED, Plain, read_plain, same_number
 
+_INTEGER = re.compile(r"-?[1-9][0-9]*|0")
 _UNDONE = re.compile(
     rf"[-( ]*{UNSIGNED}(?:[() ]*(?:[-+*x]|\\times|\\cdot|\\div)[-() ]*{UNSIGNED})+[) ]*"
 )
@@ -52,16 +53,19 @@ def _gold(text: str) -> str:
 def _is_right(gold: str, answer: str) -> bool:
     if gold == answer:
         return True
+    if _INTEGER.fullmatch(gold) and _INTEGER.fullmatch(answer):  # by far the commonest case
+        return False
     golds, answers = members(gold), members(answer)
-    number = _plain(golds[0]) if len(golds) == 1 else None
+    label, value = split_label(golds[0]) if len(golds) == 1 else ("", "")
+    number = _plain(value)
     if number and answers:
-        values = [_plain(member) for member in answers]
+        values = [_plain(result(member)) for member in answers]
         if any(value and not same_number(number, value) for value in values):
             return False
-        if all(values):
-            return True
+        if all(values):  # the line x = 3 is not the line y = 3
+            return not label or all(split_label(member)[0] in ("", label) for member in answers)
         # Evaluating these would pay a model for repeating "12 + 34" from the question.
-        if _UNDONE.fullmatch(_result(answer)) or not re.search(r"[\d\\]", answer):
+        if _UNDONE.fullmatch(result(answer)) or not re.search(r"[\d\\]", answer):
             return False
     if not _has_math_verify():
         if not number:
@@ -71,13 +75,9 @@ def _is_right(gold: str, answer: str) -> bool:
     return grader.equivalent(gold, answer)
 
 
-def _result(member: str) -> str:
-    """The right-hand end of a chain of equations."""
-    return split_label(member)[1].rpartition("=")[2].strip()
-
-
-def _plain(member: str) -> Plain | None:
-    return read_plain(re.sub(r" ?\^\\circ ?[CF]?$", "", _result(member)))
+def _plain(text: str) -> Plain | None:
+    # Only beside a plain number is a lone m more likely a unit than a variable.
+    return read_plain(re.sub(r" [ghmsL](?:\^\d|/[hs])?$", "", DEGREES.sub("", text)))
 
 
 @functools.cache
@@ -91,7 +91,8 @@ class Grader:
     def __init__(self) -> None:
         self.timeout_s = 5.0
         self.timeouts = 0
-        self._forget()
+        self._child: Child | None = None
+        self._lock = threading.Lock()
         os.register_at_fork(after_in_child=self._forget)
         atexit.register(self.close)
 
@@ -118,8 +119,8 @@ class Grader:
             self._child = None
 
     def _forget(self) -> None:
-        self._child: Child | None = None
-        self._lock = threading.Lock()
+        """A forked copy must not share its parent's connection."""
+        self._child, self._lock = None, threading.Lock()
 
 
 grader = Grader()

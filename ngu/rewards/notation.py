@@ -31,6 +31,7 @@ _SYMBOLS = str.maketrans(
         "¾": r"\frac{3}{4}",
     }
 )
+_BARE = re.compile(rf"-?{UNSIGNED}")
 _TEXT = r"\\(?:text(?:rm|normal|it)?|mbox|mathrm) ?"
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -40,7 +41,10 @@ _REWRITES = [
         (r"(\\\\)|\\?\$|[€£¥₹`]|\*\*(?![\d(])|^\*\*|\\[()\[\]]", r"\1"),
         (r"\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?", ""),
         (r"\\[dtc](frac|binom)", r"\\\1"),
-        (r"\\frac ?(\d|\{\d+\}) ?(\d|\{\d+\})", lambda m: _fraction(m[1], m[2])),
+        (r"\\frac ?(\w|\\[a-z]+)", r"\\frac{\1}"),
+        (r"(\\frac ?\{[^{}]*\}) ?(\w)", r"\1{\2}"),
+        (r"<=", r"\\le "),
+        (r">=", r"\\ge "),
         (r"\\sqrt ?(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}"),
         (r"\\([lgn])eq(?:slant)?(?![a-z])", r"\\\1e "),
         (r"\^ ?\{ ?\\circ ?\}|\\degree", r"^\\circ "),
@@ -53,46 +57,52 @@ _REWRITES = [
         (r" +", " "),
     ]
 ]
-# Words that change a value or offer another one are never units.
+# Words that change a value or offer another one are never units, nor are products such as abc.
 _NOT_UNITS = (
     "or|and|not|pi|sqrt|squared|cubed|factorial|thousand|million|billion|trillion|"
-    "sin|cos|tan|cot|sec(?= ?[a-z(])|csc|log|ln|exp"
+    "sin|cos|tan|cot|sec(?= ?[a-z(])|csc|log|ln|exp|[a-d]{2,}|[w-z]{2,}"
 )
+_SHORT_UNITS = "(?:[ckm]m|[km]g|m[lL]|mph|ft|in|yd|mi|lbs?|oz|hrs?|sq)"
 _UNIT_WORD = rf"(?!(?:{_NOT_UNITS})\b)[^\W\d_]+[.']?"
 _UNIT = re.compile(
     rf"(?<=[^ =,(])(?:(?: ?{_TEXT}\{{(?:[ /()-]|{_UNIT_WORD}(?![^\W\d_]))+\}}(?:\^\{{?\d\}}?)?/?)+"
-    rf"|(?<=[\d}}%]) (?=[^\W\d_]{{2}}|[gmsL]$)(?:{_UNIT_WORD}(?:\^\d)?(?:[ /-]|$))+"
-    r"|(?<=\d)(?:[ckm]m|kg|ml|mph|ft|lbs?|oz)(?:\^\d)?)$"
+    rf"|(?<=[\d}}%]) (?=[^\W\d_]{{3}}|{_SHORT_UNITS}\b)(?:{_UNIT_WORD}(?:\^\d)?(?:[ /-]|$))+"
+    rf"|(?<=\d){_SHORT_UNITS}(?:\^\d)?)$"
 )
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_SCALED = re.compile(rf"({UNSIGNED}) ?(?:{_TEXT}\{{ ?)?({'|'.join(_SCALES)})\b(?: ?\}})?")
+_SCALED = re.compile(rf"(?<!\d)({UNSIGNED}) ?(?:{_TEXT}\{{ ?)?({'|'.join(_SCALES)})\b(?: ?\}})?")
 _QUALIFIER = re.compile(
     rf" ?,? ?(?:{_TEXT}\{{ ?)?\bfor (?:all|any|every|some)\b[^,=]*?(?= and |,|$)"
 )
-_LABEL = re.compile(
-    r"(?:(?:\\?[A-Za-z][A-Za-z ]*(?:_\{[^{}]*\}|_\w)?(?:\([\w, ]*\))?|\\text ?\{[^{}]*\}) ?= ?)+"
-    r"|[A-Za-z][A-Za-z ]+ ?\d?: ?"
+# What names a value: x, a_1, f(x), AB, Maximum. A product such as xy makes an equation instead.
+_NAME = (
+    r"(?>\\text ?\{[^{}]*\}|\\[a-zA-Z]+(?: [A-Z]+)?|[A-Za-z]{3}[A-Za-z ]*|[A-Z]+|[a-z])"
+    r"(?:_\{[^{}]*\}|_\w)?(?:\([\w, ]*\))?"
 )
+_LABEL = re.compile(rf"(?:(?:{_NAME}|\({_NAME}(?:, ?{_NAME})+\)) ?= ?)+|[A-Za-z][A-Za-z ]+\d?: ?")
+DEGREES = re.compile(r" ?\^\\circ ?[CF]?$")
 _PIECES = re.compile(r"\\[a-zA-Z]+|[(\[{]|[)\]}]|[,;]| (?:and|or) ")
 
 
 def symbols(text: str) -> str:
     """Unicode mathematics as LaTeX."""
-    return text.translate(_SYMBOLS)
+    return text if text.isascii() else text.translate(_SYMBOLS)
 
 
 def tidy(text: str) -> str:
     """An answer without the decoration that leaves its meaning alone."""
+    if _BARE.fullmatch(text):
+        return text
     text = " ".join(symbols(text).split())
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+        text = pattern.sub(replacement, text)
     text = _SCALED.sub(lambda match: f"{match[1]}e{_SCALES[match[2]]}", text)
     return _QUALIFIER.sub("", text).strip(" *").rstrip(" .,;")
 
 
 def members(text: str) -> list[str]:
     """The members of a list or a set, without their units. Any other answer is its only member."""
-    if re.fullmatch(rf"-?{UNSIGNED}", bare := _without_unit(text)):
+    if _BARE.fullmatch(bare := text) or _BARE.fullmatch(bare := _without_unit(text)):
         return [bare]
     if re.fullmatch(r"\\\{(?:(?!\\[{}]|\||\\mid|:).)+\\\}", text):
         text = text[2:-2]
@@ -112,8 +122,9 @@ def split_label(member: str) -> tuple[str, str]:
     return (label[0].rstrip(" =:"), member[label.end() :]) if label else ("", member)
 
 
-def _fraction(top: str, bottom: str) -> str:
-    return rf"\frac{{{top.strip('{}')}}}{{{bottom.strip('{}')}}}"
+def result(member: str) -> str:
+    """The right-hand end of a chain of equations."""
+    return split_label(member)[1].rpartition("=")[2].strip()
 
 
 def _without_unit(text: str) -> str:
@@ -121,6 +132,6 @@ def _without_unit(text: str) -> str:
 
 
 def _signs(member: str) -> list[str]:
-    if member.count(r"\pm") != 1:
+    if not 1 <= member.count(r"\pm") <= 4:
         return [member]
-    return [member.replace(r"\pm", sign).lstrip("+ ") for sign in "+-"]
+    return [v for sign in "+-" for v in _signs(member.replace(r"\pm", sign, 1).lstrip("+ "))]

@@ -1,6 +1,7 @@
 """Whether two tidied answers mean the same, by math-verify. Runs in the grader's process."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import re
@@ -9,11 +10,11 @@ from fractions import Fraction
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ngu.rewards.notation import members, split_label
+from ngu.rewards.notation import DEGREES, members, result, split_label
 from ngu.rewards.plain import Plain, read_plain, same_number
 
 _MAX_BYTES = 2 << 30
-_DEGREES = re.compile(r" ?\^\\circ ?$")
+_IN_BASE = re.compile(r"(-?\d[\d.A-F]*)_\{?(\d+)\}?")
 _RELATION = re.compile(r"[<>]|\\(?:[lgn]e|in)(?![a-z])")
 
 
@@ -33,50 +34,72 @@ def serve(connection: Connection) -> None:
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    golds, answers = members(gold), members(answer)
-    if _RELATION.search(gold + answer) and (wanted := _region(gold)) is not None:
-        if (given := _region(answer)) is not None:
+    if _RELATION.search(gold + answer):
+        wanted, given = _region(gold), _region(answer)
+        if wanted is not None and given is not None:
             return _verify(wanted, given)
-    if len(golds) == 1:
-        return bool(answers) and all(_same(golds[0], member) for member in answers)
-    if len(answers) == 1 and (inner := re.fullmatch(r"\((.*)\)", answers[0])):
-        answers = members(inner[1])  # a tuple is ordered
-        return len(golds) == len(answers) and all(map(_same, golds, answers))
-    if len(golds) != len(answers):
-        return False
-    labels = [{split_label(member)[0] for member in side} for side in (golds, answers)]
-    by_label = labels[0] == labels[1]
+    golds, answers = members(gold), members(answer)
+    if len(golds) > 1 and len(answers) > 1:
+        return _same_in_any_order(golds, answers)
+    if len(golds) > 1 or len(answers) > 1:
+        in_order = [(_coordinates(s[0]) if len(s) == 1 else None) or s for s in (golds, answers)]
+        if len(in_order[0]) == len(in_order[1]):
+            return all(map(_same, *in_order))
+    return len(golds) == 1 and bool(answers) and all(_same(golds[0], given) for given in answers)
+
+
+def _same_in_any_order(golds: list[str], answers: list[str]) -> bool:
+    unmatched = list(answers)
     for wanted in golds:
-        for given in answers:
-            if (not by_label or split_label(wanted)[0] == split_label(given)[0]) and _same(
-                wanted, given
-            ):
-                answers.remove(given)
-                break
-        else:
+        match = next((given for given in unmatched if _same(wanted, given)), None)
+        if match is None:
             return False
-    return True
+        unmatched.remove(match)
+    return not unmatched
 
 
 def _same(gold: str, answer: str) -> bool:
+    """Compare two members of a list, with or without labels."""
     if _letters(gold) == _letters(answer):
         return True
     gold, answer = (text.partition(r"\approx")[0].strip() or text for text in (gold, answer))
-    values = [split_label(text)[1] for text in (gold, answer)]
-    if "=" not in values[0]:
-        values[1] = values[1].rpartition("=")[2].strip()
-    if _same_value(*values):
+    (label, value), other = split_label(gold), split_label(answer)[0]
+    ours, theirs = (re.fullmatch(r"\w\(([a-z])\)", name) for name in (label, other))
+    if ours and theirs and not re.search(_variable(ours[1]), answer):  # f(z) = z is f(x) = x
+        answer = re.sub(_variable(theirs[1]), ours[1], answer)
+        other = split_label(answer)[0]
+    comparable = "=" not in value and (not label or other in ("", label))
+    if comparable and _same_value(value, result(answer)):
         return True
     return "=" in gold and "=" in answer and _verify(_parse(gold), _parse(answer))
+
+
+def _variable(letter: str) -> str:
+    return rf"(?<![A-Za-z\\]){letter}(?![A-Za-z])"
+
+
+def _coordinates(text: str) -> list[str] | None:
+    """The entries of a tuple or a column vector."""
+    text = split_label(text)[1]
+    if column := re.fullmatch(r"\\begin\{[pb]matrix\}([^&]*)\\end\{[pb]matrix\}", text):
+        return [entry.strip() for entry in column[1].split("\\\\") if entry.strip()]
+    if re.fullmatch(r"\(.*,.*\)", text) and not re.search(r"\\c[ua]p", text):
+        return members(text[1:-1].replace(",", ", "))
+    return None
 
 
 def _same_value(gold: str, answer: str) -> bool:
     if gold == answer:
         return True
     # An angle may leave out its degree sign, or be given in radians.
-    if bool(_DEGREES.search(gold)) != bool(_DEGREES.search(answer)) and r"\pi" in gold + answer:
-        gold, answer = (_DEGREES.sub(r"\\cdot\\frac{\\pi}{180}", text) for text in (gold, answer))
-    gold, answer = (_DEGREES.sub("", text) for text in (gold, answer))
+    if bool(DEGREES.search(gold)) != bool(DEGREES.search(answer)) and r"\pi" in gold + answer:
+        gold, answer = (DEGREES.sub(r"\\cdot\\frac{\\pi}{180}", text) for text in (gold, answer))
+    gold, answer = (DEGREES.sub("", text) for text in (gold, answer))
+    if numeral := _IN_BASE.fullmatch(gold):  # math-verify ignores the base, which may be left out
+        return re.sub(r"[{} ]", "", answer) in (numeral[1], f"{numeral[1]}_{numeral[2]}")
+    first, second = _coordinates(gold) or [], _coordinates(answer) or []
+    if len(first) > 1 and len(second) > 1:
+        return len(first) == len(second) and all(map(_same, first, second))
     if _is_words(gold) or _is_words(answer):
         return _letters(gold) == _letters(answer)
     wanted, given = _number(gold), _number(answer)
@@ -86,7 +109,7 @@ def _same_value(gold: str, answer: str) -> bool:
 
 
 def _letters(text: str) -> str:
-    """Text as it reads: without spacing, and without case or brackets if it is words or a choice."""
+    """Text without spacing, and without case or brackets if it is words or a choice."""
     text = re.sub(r"\\(?:text|mbox|mathrm) ?\{([^{}]*)\}", r"\1", text).strip()
     if _is_words(text) or re.fullmatch(r"\(?[A-E]\)?", text):
         text = text.strip("()").lower()
@@ -143,9 +166,11 @@ def _parse(text: str) -> Any:
     """LaTeX as a sympy object, or None. math-verify's other extractor would call `eval`."""
     from math_verify import LatexExtractionConfig, parse
 
+    # Units are gone by now, and its own list of them would turn 4ab into 4.
+    keep_units = dataclasses.replace(LatexExtractionConfig().normalization_config, units=False)
     found = parse(
         rf"\boxed{{{text}}}",
-        [LatexExtractionConfig(boxed_match_priority=0)],
+        [LatexExtractionConfig(boxed_match_priority=0, normalization_config=keep_units)],
         fallback_mode="no_fallback",
         extraction_mode="first_match",
         parsing_timeout=None,

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ngu.chain import EPS
 from ngu.errors import NguError
 from ngu.rewards import maths
 from ngu.rewards.forms import Form
@@ -24,7 +25,6 @@ from ngu.rewards.rounds import Round, Scores
 from ngu.rewards.sources import Function, Named, Pickled
 
 ATTEMPTS = 3
-EPS = 1e-6  # rewards this close are equal
 _GRACE_S = 1.0  # for an async call to be cancelled before its worker is killed
 
 
@@ -93,6 +93,7 @@ class _Worker:
         self.forms = [Form.of(function) for function in functions]
         names = [form.name for form in self.forms]
         self.names = [f"{n}_{i + 1}" if names.count(n) > 1 else n for i, n in enumerate(names)]
+        maths.grader.timeout_s = min(maths.grader.timeout_s, plan.timeout_s)
         self.loop = asyncio.new_event_loop()  # one for good: clients tie their connections to it
 
     def score(self, rounds: list[Round]) -> tuple[list[Scores | NguError], float, float]:
