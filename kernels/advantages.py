@@ -61,7 +61,8 @@ def _advantages(
     baseline, mode = tl.load(baselines + group), tl.load(modes + group)
     lane = tl.arange(0, BLOCK)
 
-    high = low = tl.load(rewards + start)
+    high = tl.load(rewards + start)
+    low = high
     total = tl.zeros([], tl.float64)
     for first in range(start, end, BLOCK):
         inside = first + lane < end

@@ -30,7 +30,7 @@ def inverse_rms(squares: tl.tensor, WIDTH: tl.constexpr, eps: float) -> tl.tenso
 
 
 @triton.jit
-def _forward(
+def _add_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
@@ -55,7 +55,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _backward(
+def _add_norm_backward(
     total: tl.tensor,
     weight: tl.tensor,
     normed_grad: tl.tensor,
@@ -96,7 +96,7 @@ class _AddNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         normed, total = torch.empty_like(x), torch.empty_like(x)
-        _forward[(len(x),)](x, residual, weight, normed, total, eps, **_sizes(len(weight)))
+        _add_norm[(len(x),)](x, residual, weight, normed, total, eps, **_sizes(len(weight)))
         ctx.save_for_backward(total, weight)
         ctx.eps, ctx.has_residual = eps, residual is not None
         return normed, total
@@ -108,7 +108,9 @@ class _AddNorm(torch.autograd.Function):
         x_grad = torch.empty_like(total)
         weight_grads = total.new_empty(programs, len(weight), dtype=torch.float32)
         grads = (normed_grad.contiguous(), total_grad.contiguous(), x_grad, weight_grads)
-        _backward[(programs,)](total, weight, *grads, len(total), ctx.eps, **_sizes(len(weight)))
+        _add_norm_backward[(programs,)](
+            total, weight, *grads, len(total), ctx.eps, **_sizes(len(weight))
+        )
         return x_grad, x_grad if ctx.has_residual else None, weight_grads.sum(0), None
 
 

@@ -232,6 +232,11 @@ def _splits(part: Part, rows: int, kv_heads: int) -> int:
     return max(min(PROGRAMS // (tiles * kv_heads), part.longest // 128, 16), 1)
 
 
+def _tuning(block_m: int, block_d: int, element_bytes: int) -> dict[str, int]:
+    block_n = min(max(16384 // (block_d * element_bytes), 16), 64)
+    return {"BLOCK_N": block_n, "BLOCK_D": block_d, "num_warps": 4, "num_stages": 3}
+
+
 def paged_attention_triton(q: Tensor, cache: Tensor, context: Context, scores: Scores) -> Tensor:
     q = q.contiguous()
     rows, heads, size = q.shape
@@ -242,7 +247,6 @@ def paged_attention_triton(q: Tensor, cache: Tensor, context: Context, scores: S
     pieces = sum(splits)
     outs = q.new_empty(rows, heads, pieces, size, dtype=torch.float32)
     masses = q.new_empty(rows, heads, pieces, dtype=torch.float32)
-    block_n = min(max(16384 // (block_d * q.element_size()), 16), 64)
     for index, part in enumerate(parts):
         block_m = max(triton.next_power_of_2(part.tile_rows * group), 16)
         grid = (kv_heads, triton.cdiv(rows, min(part.tile_rows, 4)), splits[index])
@@ -250,9 +254,8 @@ def paged_attention_triton(q: Tensor, cache: Tensor, context: Context, scores: S
             *(q, cache, context.pages, part.tiles, part.count, part.lengths),
             *(None if index else context.completion.lengths, outs, masses),
             *(index * splits[0], pieces, cache.stride(0), scores.scale, scores.cap, scores.window),
-            *(kv_heads, group, size, context.page_size, block_m, block_n, block_d),
-            num_warps=4,
-            num_stages=3,
+            *(kv_heads, group, size, context.page_size, block_m),
+            **_tuning(block_m, block_d, q.element_size()),
         )
     merged = torch.empty_like(q)
     block_p = triton.next_power_of_2(pieces)

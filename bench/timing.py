@@ -1,0 +1,92 @@
+"""The shared timer, the hardware's measured limits, and the record of where a result came from."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Work = Callable[[], object]
+RESULTS = Path(__file__).parent / "results"
+
+
+def seconds(work: Work, device: torch.device) -> float:
+    """Launches are included: a kernel that the host cannot feed is slow for users too."""
+    if device.type == "cpu":
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def graphed(work: Work, device: torch.device) -> Work:
+    """On a GPU, replay `work` from a CUDA graph, as the sampler does."""
+    if device.type == "cpu":
+        return work
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def paired(ours: Callable[[], float], peer: Callable[[], float], pairs: int) -> list[float]:
+    """The peer's time over ours, from adjacent runs in alternating order."""
+    times = [(ours(), peer()) if i % 2 else (peer(), ours())[::-1] for i in range(pairs)]
+    return [theirs / mine for mine, theirs in times]
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    summary = {"median": statistics.median(values), "min": min(values), "max": max(values)}
+    return {name: float(f"{value:.4g}") for name, value in summary.items()}
+
+
+@cache
+def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """FLOP/s of a large product, and bytes/s of a large copy."""
+    size = 8192 if device.type == "cuda" else 1536
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    source = torch.randn(1 << (28 if device.type == "cuda" else 26), device=device)
+    target = torch.empty_like(source)
+    product_s = min(seconds(lambda: a @ b, device) for _ in range(6))
+    copy_s = min(seconds(lambda: target.copy_(source), device) for _ in range(6))
+    return 2 * size**3 / product_s, 2 * source.nbytes / copy_s
+
+
+def provenance() -> dict[str, Any]:
+    described = subprocess.run(
+        ["git", "describe", "--always", "--dirty"], capture_output=True, text=True
+    )
+    cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    packages = ("torch", "triton", "transformers", "trl", "liger-kernel", "flash-attn")
+    return {
+        "commit": os.environ.get("NGU_COMMIT") or described.stdout.strip(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "cpu": cpu[0].split(": ")[1] if cpu else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "versions": {name: installed[name] for name in packages if name in installed},
+    }
+
+
+def save(path: Path, name: str, result: dict[str, Any]) -> None:
+    """Add one result to a JSON file at once, so that a later failure loses nothing."""
+    saved = json.loads(path.read_text()) if path.exists() else {"results": {}}
+    saved["results"][name] = result
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({**provenance(), "results": saved["results"]}, indent=1) + "\n")

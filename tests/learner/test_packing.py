@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ngu.kernels.paged_attention import Scores
+from ngu.learner.packing import pack
+from ngu.model import tree as tree_module
+from ngu.model.tree import Tree
+from tests.kernels.compare import assert_same_op
+from tests.learner.test_learner import group
+
+CPU = torch.device("cpu")
+tokens = st.lists(st.integers(0, 2), min_size=1, max_size=8)
+groups = st.lists(
+    st.tuples(tokens, st.lists(tokens, min_size=2, max_size=5)), min_size=1, max_size=6
+)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(groups, st.integers(1, 80))
+def test_every_sample_is_packed_once_within_the_budget(entries, budget):
+    batches = pack([group(p, cs, [0] * len(cs)) for p, cs in entries], budget)
+    expected = [p + c[:-1] for p, cs in entries for c in cs]
+    rows = sorted((row for batch in batches for row in batch.rows), key=lambda row: row.place)
+    assert [row.inputs.tolist() for row in rows] == expected
+    for batch in batches:
+        tree = Tree([row.inputs for row in batch.rows], CPU)
+        assert len(tree.tokens) <= batch.cost
+        assert batch.cost <= budget or len(batch.rows) == 1
+        for row, path in zip(batch.rows, tree.paths, strict=True):
+            assert tree.tokens[path].tolist() == row.inputs.tolist()
+            assert tree.positions[path].tolist() == list(range(len(path)))
+
+
+def test_a_group_that_fits_is_never_cut():
+    items = [group([first] * 20, [[1, 1], [2, 2], [3, 3]], [0] * 3) for first in range(3)]
+    assert [len(batch.rows) for batch in pack(items, 55)] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_varlen_layout_means_what_the_mask_means(window, monkeypatch):
+    """With flash attention's documented behaviour spelt out in its place."""
+
+    def flash(q, k, v, q_offsets, k_offsets, max_q, max_k, scale, window_size):
+        assert (max_q, max_k) == (q_offsets.diff().max(), k_offsets.diff().max())
+        outs, sizes = [], k_offsets.diff().tolist()
+        parts = q.split(q_offsets.diff().tolist()), k.split(sizes), v.split(sizes)
+        for queries, keys, values in zip(*parts, strict=True):
+            behind = torch.arange(len(keys))[-len(queries) :, None] - torch.arange(len(keys))
+            hidden = (behind < -window_size[1]) | (behind > window_size[0]) & (window_size[0] >= 0)
+            logits = scale * torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(2, 1))
+            weights = logits.masked_fill(hidden, -torch.inf).softmax(-1)
+            outs.append(torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(2, 1)))
+        return torch.cat(outs)
+
+    monkeypatch.setattr(tree_module, "_varlen_kernel", lambda: flash)
+    sequences = [[1, 2, 3, 4, 5], [1, 2, 3], [1, 2, 3, 7, 7, 7], [1, 9], [4, 4]]
+    tree, scores = Tree([np.array(s) for s in sequences], CPU), Scores(0.3, window)
+    q, kv = torch.randn(2, len(tree.tokens), 4, 8, generator=torch.Generator().manual_seed(0))
+    assert_same_op(
+        lambda q, kv: [tree.masked(q, kv, scores)],
+        lambda q, kv: [tree.varlen(q, kv, scores)],
+        q,
+        kv,
+    )
