@@ -1,4 +1,4 @@
-"""`pytest bench/`: each case checks its answer, then times us beside peers and the hardware's floor."""
+"""`pytest bench/`: each case checks its answer, then times us beside peers and the floor."""
 
 import gc
 from functools import partial
@@ -60,7 +60,7 @@ def _record(request, benchmark):
 
 @pytest.fixture
 def compare(benchmark, target):
-    """Time `ours` beside each peer. `flops` and `moved` bytes are what the job needs at the least."""
+    """Time `ours` beside each peer. `flops` and `moved` bytes are the least that the job needs."""
     device = target[0]
 
     def run(ours, peers, flops=0, moved=0, tokens=None, pairs=10, repeats=1):

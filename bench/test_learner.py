@@ -1,4 +1,4 @@
-"""One optimiser step with the sizes that a run would choose, beside transformers on a padded batch."""
+"""One optimiser step with the sizes that a run would choose, beside transformers."""
 
 import copy
 

@@ -18,7 +18,7 @@ PRESETS = Path(__file__).parent / "presets"
 
 @dataclass(frozen=True)
 class Config:
-    """Train a language model on verifiable rewards. With no model or data, run the quickstart."""
+    """The settings of a run. Making one checks them."""
 
     # Model and run folder
 
@@ -27,11 +27,11 @@ class Config:
     lora_rank: int = 0
     """Train a LoRA adapter of this rank. 0 trains all weights."""
     lora_alpha: float | None = None
-    """LoRA's alpha. Default: twice the rank."""
+    """LoRA's alpha. None: twice the rank."""
     lora_targets: tuple[str, ...] = ()
-    """Names of the modules to adapt. Default: every linear layer but the head."""
+    """Names of the modules to adapt. Empty: every linear layer but the head."""
     out: str | None = None
-    """The run folder. Default: a new one under runs/."""
+    """The run folder. None: a new one under runs/."""
     resume: bool = False
     """Continue the run in --out from its newest checkpoint, with its settings."""
     dry_run: bool = False
@@ -42,7 +42,7 @@ class Config:
     data: str = "arithmetic"
     """A JSONL, JSON, CSV, TSV or Parquet file, a hub id, or the built-in task `arithmetic`."""
     eval_data: str | None = None
-    """Evaluation problems. Default: hold out a tenth of the data, 128 prompts at most."""
+    """Evaluation problems. None: hold out a tenth of the data, 128 prompts at most."""
     prompt_column: str | None = None
     """The column with the prompts, where it has an unusual name."""
     answer_column: str | None = None
@@ -56,7 +56,7 @@ class Config:
     prompt_suffix: str = ""
     """Text to append to every question, such as a request to box the answer."""
     max_prompt_tokens: int | None = None
-    """Skip and count longer prompts. Default: those that fill the model's context."""
+    """Skip and count longer prompts. None: those that fill the model's context."""
     allow_overlap: bool = False
     """Allow evaluation problems that are also in the training data."""
 
@@ -65,13 +65,13 @@ class Config:
     reward: tuple[str, ...] = ("math",)
     """One or more of `math`, FILE.py:FUNCTION and MODULE:FUNCTION, in TRL's or verl's form."""
     reward_weights: tuple[float, ...] = ()
-    """A weight for each reward. Default: all 1."""
+    """A weight for each reward. Empty: all 1."""
     max_reward: float | None = None
-    """Full marks: the total that counts as solved. Default: the sum of the weights."""
+    """Full marks: the total that counts as solved. None: the sum of the positive weights."""
     reward_timeout_s: float = 30.0
     """End a call of a reward function after this long."""
     reward_workers: int | None = None
-    """Processes that score completions. Default: by the number of cores."""
+    """Processes that score completions. None: by the number of cores."""
     reward_overlap: int = 1
     """Sampler turns that decode on while a round is scored. Raise it for slow rewards."""
 
@@ -94,7 +94,7 @@ class Config:
     batch_tokens: int = 50_000
     """Response tokens in a batch, with --batch-unit tokens."""
     max_batch_rounds: int | None = None
-    """C: close a batch after this many rounds, and stop after 3C without a group. Default: 64N."""
+    """C: close a batch after this many rounds, and stop after 3C without a group. None: 64N."""
     max_rounds: int | None = None
     """Give a chain up after this many rounds."""
     max_lag: int | None = None
@@ -134,9 +134,9 @@ class Config:
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Arithmetic. auto is bfloat16 where the hardware has it. Master weights are always float32."""
     micro_batch_tokens: int | None = None
-    """Packed tokens in one pass of the learner. Default: from free memory."""
+    """Packed tokens in one pass of the learner. None: from free memory."""
     cache_tokens: int | None = None
-    """Tokens in the sampler's KV cache. Default: from free memory."""
+    """Tokens in the sampler's KV cache. None: from free memory."""
 
     # Evaluation, checkpoints and logs
 
@@ -154,8 +154,7 @@ class Config:
     """Log to this Weights & Biases project."""
 
     def __post_init__(self) -> None:
-        for name, kind in typing.get_type_hints(Config).items():
-            object.__setattr__(self, name, _typed(name, getattr(self, name), kind))
+        _assign(self, vars(self))
         for least, names in _AT_LEAST.items():
             for name in names:
                 value = getattr(self, name)
@@ -172,6 +171,11 @@ class Config:
             self.batch_unit != "tokens" or self.refill,
             "--batch-unit tokens needs refill: drop --no-refill",
         )
+        _require(
+            self.batch_unit == "prompts" or self.staleness > 0,
+            "--staleness 0 makes each batch from N prompts: drop --batch-unit",
+        )
+        _require(self.out != "", "--out needs a folder")
         _require(bool(self.reward), "--reward needs at least one reward")
         _require(not self.resume or self.out is not None, "--resume needs the run folder in --out")
 
@@ -235,6 +239,17 @@ def read_settings(source: str | Path) -> dict[str, Any]:
         hint = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
         raise NguError(f"{source} has an unknown setting, {name}{hint}")
     return settings
+
+
+def unchecked(settings: dict[str, Any]) -> Config:
+    """Settings that flags will complete: their types are checked, but not yet their values."""
+    return _assign(Config(), settings)
+
+
+def _assign(config: Config, settings: dict[str, Any]) -> Config:
+    kinds = typing.get_type_hints(Config)
+    vars(config).update({k: _typed(k, value, kinds[k]) for k, value in settings.items()})
+    return config
 
 
 def _require(holds: bool, message: str) -> None:

@@ -76,12 +76,13 @@ def build_engine(
         model, memory, limits, longest_prompt, config.temperature, pace, plan.cache_in_gradient
     )
 
+    attention = kernel_name(device, dtype, shape.head_size, shape.score_cap)
     log.info(
         f"Model: {model.path} path, {str(dtype).removeprefix('torch.')} on {device}, "
         f"{'Triton' if device.type == 'cuda' else 'PyTorch'} kernels. "
         f"Sampler: {rows} sequences, a cache of {plan.cache_tokens:,} tokens"
         f"{', recomputed after each step' if plan.cache_in_gradient else ''}. "
-        f"Learner: {kernel_name(device, dtype, shape.head_size, shape.score_cap)} attention, micro-batches of "
+        f"Learner: {attention} attention, micro-batches of "
         f"{plan.budget.micro_batch:,} tokens, recomputed above {plan.budget.without_recompute:,}."
     )
     return Engine(sampler, Learner(config, model, weights, reference, plan.budget))

@@ -5,6 +5,10 @@ class NguError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""
 
 
+class SaveFailed(NguError):
+    """A checkpoint could not be written, so there is no use in saving on the way out."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal asked the run to stop."""
 

@@ -11,7 +11,7 @@ from ngu.run.run import Run
 
 def evaluate(run: Run) -> dict[str, Any]:
     """Needs the sampler to itself."""
-    config, problems = run.config, run.data.eval
+    config, problems = run.config, list(run.data.eval)
     # Every evaluation of a run uses the same seeds, so that less of a change is noise.
     rounds = (
         Round(
@@ -27,10 +27,10 @@ def evaluate(run: Run) -> dict[str, Any]:
     )
     futures = {}
     while len(futures) < len(problems):
-        run.stop_if_asked()
+        run.stop.check()
         for round_ in run.sampler.turn(lambda: next(rounds, None)):
             futures[round_.chain] = run.score(problems[round_.chain], round_)
-        run.display.evaluating(len(futures), len(problems))
+        run.record.display.evaluating(len(futures), len(problems))
 
     graded: list[list[float]] = []
     buckets: dict[str, list[list[float]]] = defaultdict(list)

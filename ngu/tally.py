@@ -69,15 +69,17 @@ class Tally:
         }[max(shares, key=lambda name: shares[name])]
         if shares["failed"] > 0.5 and truncated > 0.5:
             advice = "Truncation is the likely cause: raise --max-new-tokens."
+        else:
+            advice = self.plateau() or advice
         return (
             f"{self.rounds} rounds in a row gave nothing to learn from: "
             + ", ".join(f"{share:.0%} {name}" for name, share in shares.items())
-            + f", with {truncated:.0%} of completions truncated. {self.plateau() or advice}"
+            + f", with {truncated:.0%} of completions truncated. {advice}"
         )
 
     def plateau(self) -> str | None:
         """A hint, if most rounds tie and the best reward is partial."""
-        if self.best and EPS < self.best < 1 - EPS and self.sums.get("failed", 0) > self.rounds / 2:
+        if EPS < (self.best or 0) < 1 - EPS and self.sums.get("failed", 0) > self.rounds / 2:
             return (
                 f"Rounds keep tying, at {self.best:.3g} of full marks at best. "
                 "If that counts as solved, lower --max-reward."

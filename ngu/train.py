@@ -30,9 +30,9 @@ import numpy as np
 
 from ngu._queue import PromptQueue
 from ngu.batch import Batch
-from ngu.chain import Chain, judge
+from ngu.chain import Chain, Verdict, judge
 from ngu.config import Config
-from ngu.errors import Interrupted, NguError
+from ngu.errors import Interrupted, NguError, SaveFailed
 from ngu.evaluate import evaluate
 from ngu.problem import Problem
 from ngu.rewards import Scores
@@ -70,11 +70,12 @@ class Loop:
     """
 
     def __init__(self, run: Run) -> None:
-        self.run, self.config = run, run.config
+        self.run, self.config, self.record = run, run.config, run.record
         self.sampler, self.learner = run.sampler, run.learner
         self.state: State = run.state
         self.queue = PromptQueue(self.config.outstanding_rounds)
         self.scores: dict[Round, Future[Scores]] = {}
+        self.problems: dict[int, Problem] = {}  # of the live chains, since reading one tokenises it
 
         # A resumed run has rounds at every stage. Put each back where it was.
         for _, round_ in self.state.scoring:
@@ -88,7 +89,7 @@ class Loop:
         config, state = self.config, self.state
         try:
             self.evaluate_if_due()
-            self.run.start_clock()
+            self.record.start_clock()
             while state.version < config.steps:
                 self.assemble_batch()
                 batch, state.batch = state.batch, Batch()
@@ -98,6 +99,8 @@ class Loop:
                 if self.is_due(config.save_every):
                     self.run.save()
                 self.evaluate_if_due()
+        except SaveFailed:
+            raise
         except (Interrupted, NguError):  # both are raised only where the state is whole
             self.run.save_on_the_way_out()
             raise
@@ -114,7 +117,7 @@ class Loop:
                 self.start_chain()
 
         while state.chains if synchronous else not state.batch.is_full(config):
-            self.run.stop_if_asked()
+            self.run.stop.check()
             if not self.is_time_to_judge():
                 self.generate()
                 continue
@@ -136,9 +139,11 @@ class Loop:
 
     def problem(self, chain: int) -> Problem:
         """Chains are numbered through the whole run, and the data is reshuffled each epoch."""
-        problems = self.run.data.train
-        epoch, place = divmod(chain, len(problems))
-        return problems[shuffled(self.config.seed, epoch, len(problems))[place]]
+        if chain not in self.problems:
+            data = self.run.data.train
+            epoch, place = divmod(chain, len(data))
+            self.problems[chain] = data[shuffled(self.config.seed, epoch, len(data))[place]]
+        return self.problems[chain]
 
     def next_round(self) -> Round | None:
         """The sampler calls this whenever it has room."""
@@ -180,7 +185,7 @@ class Loop:
         state.scoring.popleft()
         del self.scores[round_]
 
-        # A failed reward says nothing about the samples, so it voids the round instead of scoring 0.
+        # A failed reward says nothing of the samples, so it voids the round instead of scoring 0.
         lag = state.version - round_.version
         is_void = scores.error is not None or (config.max_lag is not None and lag > config.max_lag)
         rewards = [None] * len(round_.samples) if is_void else scores.rewards
@@ -188,16 +193,25 @@ class Loop:
         chain = state.chains.pop(round_.chain)
         verdict = judge(config, chain, round_.samples, rewards, round_.version, coin)
 
+        state.batch.add(config, round_, verdict)
+        self.account(round_, scores, verdict, lag)
         if verdict.decision == "retry":
             self.request(round_.chain, verdict.chain)
-        state.batch.add(config, round_, verdict)
+            return False
+        del self.problems[round_.chain]
+        return True
+
+    def account(self, round_: Round, scores: Scores, verdict: Verdict[Sample], lag: int) -> None:
+        state, problem = self.state, self.problem(round_.chain)
         state.sampled_tokens += sum(len(sample.tokens) for sample in round_.samples)
         state.since_step.add(round_, scores, verdict, lag)
-        state.since_group.add(round_, scores, verdict, lag)
         if verdict.group:
             state.since_group = Tally()
-        self.run.log_round(self.problem(round_.chain), round_, scores, verdict)
-        return verdict.decision != "retry"
+        else:
+            state.since_group.add(round_, scores, verdict, lag)
+        self.record.round(problem, round_, scores, verdict)
+        if state.since_step.rounds == 1:  # one round a step, for people to read
+            self.record.completions(problem, self.run.texts(round_), scores)
 
     def stop_if_barren(self) -> None:
         """Refill would otherwise spin for ever on data that is all solved, or all hopeless."""
@@ -216,12 +230,13 @@ class Loop:
             metrics = self.learner.step(batch.groups)
         state.version += 1
         if not math.isfinite(metrics["grad_norm"]):
-            self.run.warn(f"Step {state.version} changed nothing: its gradient was not finite.")
+            message = f"Step {state.version} changed nothing: its gradient was not finite."
+            self.record.warn("gradient", message)
 
         members = [member for item in batch.groups for member in item.group.members]
         state.trained_tokens += sum(len(member.sample.tokens) for member in members)
         metrics |= {"trained_samples": len(members), "learner_s": time.monotonic() - started_s}
-        self.run.log_step(metrics)
+        self.record.step(metrics)
         state.since_step = Tally()
 
     def is_due(self, every: int) -> bool:
@@ -231,11 +246,10 @@ class Loop:
 
     def evaluate_if_due(self) -> None:
         """Training rewards are biased by the retries, so progress is measured apart."""
-        run = self.run
         wanted = self.config.eval_every > 0 and self.is_due(self.config.eval_every)
-        if wanted and run.data.eval and not run.has_evaluated():
+        if wanted and self.run.data.eval and not self.record.has_evaluation():
             with self.sampler.aside():
-                run.log_evaluation(evaluate(run))
+                self.record.evaluation(evaluate(self.run))
 
 
 @lru_cache(maxsize=8)

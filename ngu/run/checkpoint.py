@@ -11,6 +11,8 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ngu.errors import NguError
+from ngu.errors import NguError, SaveFailed
 from ngu.learner.learner import Learner
+from ngu.model.load import read_weights
 
 FORMAT = 1
 OPTIMIZER, STATE = "resume/optimizer.safetensors", "resume/state.safetensors"
@@ -36,12 +39,11 @@ def checkpoints(folder: Path) -> list[Path]:
 def save_checkpoint(
     folder: Path, step: int, learner: Learner, tokenizer: Any, state: dict[str, Any], cache: Tensor
 ) -> Path:
-    target, scratch = folder / f"checkpoint-{step}", folder / SCRATCH
+    target = folder / f"checkpoint-{step}"
     text = json.dumps({"format": FORMAT, **state}).encode()
     tensors = {"json": torch.frombuffer(bytearray(text), dtype=torch.uint8), "cache": cache}
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        (scratch / STATE).parent.mkdir(parents=True)
+    with _scratch(folder, target) as scratch:
+        (scratch / STATE).parent.mkdir()
         save_file(tensors, scratch / STATE)
         if target.exists():  # the same weights, later in the next batch
             _publish(scratch / STATE, target / STATE)
@@ -51,10 +53,6 @@ def save_checkpoint(
                 learner.model.original.save_pretrained(scratch)
             tokenizer.save_pretrained(scratch)
             _publish(scratch, target)
-    except Exception as error:  # each of these libraries reports a full disk in its own way
-        raise NguError(f"cannot save {target}: {error}. Earlier checkpoints are intact") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     return target
 
 
@@ -66,10 +64,8 @@ def prune(folder: Path, keep: int) -> None:
 def read_state(checkpoint: Path) -> tuple[dict[str, Any], Tensor]:
     try:
         with safe_open(checkpoint / STATE, "pt") as file:
-            state, cache = (
-                json.loads(bytes(file.get_tensor("json").numpy())),
-                file.get_tensor("cache"),
-            )
+            state = json.loads(file.get_tensor("json").numpy().tobytes())
+            cache = file.get_tensor("cache")
     except (OSError, SafetensorError, ValueError) as error:
         raise NguError(_damaged(checkpoint, error)) from error
     if state["format"] > FORMAT:
@@ -86,18 +82,34 @@ def restore_optimizer(checkpoint: Path, learner: Learner) -> None:
         raise NguError(_damaged(checkpoint, error)) from error
 
 
-def export_merged(checkpoint: Path, base: Any, tokenizer: Any) -> Path:
+def export_merged(checkpoint: Path, model: str, tokenizer: Any) -> Path:
     """Write a LoRA checkpoint's base model with the adapter merged in, as `merged/` inside it."""
     import peft
 
-    target, scratch = checkpoint / "merged", checkpoint.parent / SCRATCH
+    target = checkpoint / "merged"
     if not target.exists():
-        shutil.rmtree(scratch, ignore_errors=True)
+        base = read_weights(model, torch.float32, torch.device("cpu"))
         adapted = peft.PeftModel.from_pretrained(base, checkpoint, torch_device="cpu")
-        adapted.merge_and_unload().save_pretrained(scratch)
-        tokenizer.save_pretrained(scratch)
-        _publish(scratch, target)
+        with _scratch(checkpoint.parent, target) as scratch:
+            adapted.merge_and_unload().save_pretrained(scratch)
+            tokenizer.save_pretrained(scratch)
+            _publish(scratch, target)
     return target
+
+
+@contextmanager
+def _scratch(folder: Path, target: Path) -> Iterator[Path]:
+    """An empty folder in which to write what will become `target`."""
+    scratch = folder / SCRATCH
+    shutil.rmtree(scratch, ignore_errors=True)  # left by a kill
+    try:
+        scratch.mkdir()
+        yield scratch
+    except Exception as error:  # each library reports a full disk in its own way
+        message = f"cannot save {target}: {error}. Earlier checkpoints are intact"
+        raise SaveFailed(message) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _publish(source: Path, target: Path) -> None:

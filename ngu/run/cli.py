@@ -1,18 +1,22 @@
 """The command line: flags over a settings file over the defaults."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ngu.config import Config, read_settings
+from ngu.config import Config, read_settings, unchecked
 from ngu.errors import Interrupted, NguError
 from ngu.run.display import printable
 
-USAGE = """Train a language model on verifiable rewards. With no model or data, run the quickstart.
-
---config FILE_OR_PRESET reads settings from TOML, such as a run's config.toml. Flags override it."""
+USAGE = (
+    "Train a language model on verifiable rewards. With no model or data, run the quickstart. "
+    "--config FILE_OR_PRESET reads settings from TOML, such as a run's config.toml, and flags "
+    "override it."
+)
 
 
 def parse(args: Sequence[str]) -> Config:
@@ -37,8 +41,9 @@ def parse(args: Sequence[str]) -> Config:
         settings = read_settings("quickstart")
     if chosen.config:
         settings |= read_settings(chosen.config)
+    default = unchecked(settings)
     return tyro.cli(
-        Config, args=rest, default=Config(**settings), prog="python -m ngu.train", description=USAGE
+        Config, args=rest, default=default, prog="python -m ngu.train", description=USAGE
     )
 
 
@@ -48,4 +53,7 @@ def main(command: Callable[[Config], object]) -> None:
     except NguError as error:
         sys.exit(f"error: {printable(str(error))}")
     except KeyboardInterrupt as error:
-        sys.exit(128 + (error.signal if isinstance(error, Interrupted) else 2))
+        sys.exit(128 + (error.signal if isinstance(error, Interrupted) else signal.SIGINT))
+    except BrokenPipeError:  # as in --help | head
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

@@ -35,24 +35,28 @@ class Display(logging.Handler):
         self.lines = 0
 
     def __enter__(self) -> Self:
+        self._before = self.logger.level, self.logger.propagate
         self.logger.addHandler(self)
         self.logger.setLevel(logging.INFO)
+        self.logger.propagate = False  # or a caller's own handler would repeat every line
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.live.stop()
         self.logger.removeHandler(self)
+        level, self.logger.propagate = self._before
+        self.logger.setLevel(level)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
 
     def say(self, text: str, style: str = "") -> None:
-        self.console.print(Text(printable(text), style))
+        self.console.print(self._text(text, style))
         self.shown_s = time.monotonic()
 
     def status(self, text: str) -> None:
         waited_s = time.monotonic() - self.shown_s
-        if self.console.is_terminal and waited_s > REFRESH_S:
+        if waited_s > REFRESH_S and self.console.is_terminal:
             self.live.start()
             self.live.update(Text(text, "dim"), refresh=True)
             self.shown_s = time.monotonic()
@@ -88,10 +92,12 @@ class Display(logging.Handler):
         table = Table("pass@1", "problems", f"step {first['step']}", f"step {last['step']}")
         rows = [(name, first["buckets"].get(name), b) for name, b in last["buckets"].items()]
         for name, before, after in [*rows, ("all", first, last)]:
-            table.add_row(
-                Text(printable(name)), str(after["problems"]), _rate(before), _rate(after)
-            )
+            table.add_row(self._text(name), str(after["problems"]), _rate(before), _rate(after))
         self.console.print(table)
+
+    def _text(self, text: str, style: str = "") -> Text:
+        encoding = self.console.encoding
+        return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def _rate(record: dict[str, Any] | None) -> str:

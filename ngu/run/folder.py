@@ -41,6 +41,8 @@ def claim(config: Config) -> Iterator[Path]:
         except BlockingIOError:
             is_ours = False
             raise NguError(f"another run is using {folder}") from None
+        except OSError:  # some network file systems have no locks
+            pass
         if not config.resume and any(folder.iterdir()):
             raise NguError(f"{folder} already exists. Add --resume, or choose another --out")
         yield folder
@@ -59,7 +61,10 @@ def replace_text(path: Path, text: str) -> None:
 class Logs:
     """JSON Lines files. Resuming cuts them back to the checkpoint, so each step stands once."""
 
-    def __init__(self, folder: Path, config: Config, step: int, sizes: dict[str, int]) -> None:
+    def __init__(
+        self, folder: Path, config: Config, first_step: int, sizes: dict[str, int]
+    ) -> None:
+        """Whatever was logged of `first_step` or later, and beyond `sizes`, is dropped."""
         replace_text(
             folder / "config.toml", f"# ngu run folder, format {FORMAT}\n{config.to_toml()}"
         )
@@ -71,7 +76,7 @@ class Logs:
         # An evaluation comes after its step's checkpoint, so it is kept by step and not by size.
         self.eval_path = folder / "eval.jsonl"
         lines = self.eval_path.read_text().splitlines() if self.eval_path.exists() else []
-        self.evaluations = [e for e in map(json.loads, lines) if e["step"] <= step]
+        self.evaluations = [e for e in map(json.loads, lines) if e["step"] < first_step]
         self._write_evaluations()
 
     def write(self, name: str, record: dict[str, Any]) -> None:
@@ -93,8 +98,9 @@ class Logs:
         return {name: os.fstat(file.fileno()).st_size for name, file in self.files.items()}
 
     def close(self) -> None:
-        for file in self.files.values():
-            file.close()
+        with contextlib.ExitStack() as stack:  # all of them, though a full disk fails each
+            for file in self.files.values():
+                stack.callback(file.close)
 
     def _write_evaluations(self) -> None:
         replace_text(self.eval_path, "".join(map(_line, self.evaluations)))
@@ -106,4 +112,4 @@ def _line(record: dict[str, Any]) -> str:
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in record.items()
     }
-    return json.dumps(finite) + "\n"
+    return json.dumps(finite, default=str) + "\n"

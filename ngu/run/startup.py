@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ngu.config import Config, flag
 from ngu.errors import NguError
 from ngu.rewards import Scorer
 from ngu.run.display import Display
 from ngu.run.folder import Logs, claim
+from ngu.run.record import Record
 from ngu.run.run import Run
 from ngu.run.signals import StopRequest
 from ngu.run.trackers import Trackers, check_trackers
@@ -20,6 +21,7 @@ from ngu.state import State
 
 if TYPE_CHECKING:
     from ngu.data import Data
+    from ngu.data.problems import Problems
     from ngu.model.card import Card
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ FREE_ON_RESUME = {
 
 
 def dry_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any) -> None:
+    _substitute(config, dataset, reward_funcs, eval_dataset)
     with Display() as display, Scorer(config, reward_funcs) as scorer:
         card, data = _read_inputs(config, scorer, dataset, eval_dataset)
         problem = data.train[0]
@@ -46,16 +49,13 @@ def dry_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any) 
 @contextmanager
 def open_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any) -> Iterator[Run]:
     check_trackers(config)
+    config = _substitute(config, dataset, reward_funcs, eval_dataset)
     with ExitStack() as stack:
         display = stack.enter_context(Display())
         folder = stack.enter_context(claim(config))
         scorer = stack.enter_context(Scorer(config, reward_funcs))
         card, data = _read_inputs(config, scorer, dataset, eval_dataset)
-        objects = {"data": dataset, "reward": reward_funcs, "eval_data": eval_dataset}
-        named: dict[str, Any] = {
-            k: FROM_PYTHON for k, given in objects.items() if given is not None
-        }
-        config = replace(config, out=str(folder), **named)
+        config = replace(config, out=str(folder))
 
         from ngu.engine import load_engine
         from ngu.run import checkpoint
@@ -66,29 +66,54 @@ def open_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any)
             _check_resumable(config, saved, data, scorer, newest)
         engine = load_engine(config, card, data.longest_prompt, newest)
 
-        state, sizes, origin_s = State(), {}, None
+        state, sizes, first_step = State(), {}, 0
         if newest:
             checkpoint.restore_optimizer(newest, engine.learner)
             engine.sampler.restore(saved["sampler"], cache)
             state, sizes = State.restore(saved.pop("loop")), saved["logs"]
+            first_step = state.version + 1
             del cache
-            # The clock stood still while the run was stopped.
-            now_s, clock = time.monotonic(), saved["clock"]
-            origin_s = now_s - clock["wall_s"] if state.chains or state.version else None
-            for round_ in (*engine.sampler.rounds, *(round_ for _, round_ in state.scoring)):
-                round_.shift(now_s - clock["saved_s"])
         log.info(f"Resuming from {newest}." if newest else f"Writing to {folder}.")
 
-        try:
-            logs = stack.enter_context(closing(Logs(folder, config, state.version, sizes)))
-            trackers = stack.enter_context(closing(Trackers(folder, config, state.version)))
-            stop = stack.enter_context(StopRequest())
-            yield Run(
-                *(config, folder, data, card.tokenizer, scorer, engine.sampler, engine.learner),
-                *(state, logs, trackers, display, stop, origin_s),
-            )
-        except OSError as error:
-            raise NguError(f"cannot write to {folder}: {error}. Checkpoints are intact") from error
+        stack.enter_context(_writing_to(folder))
+        logs = stack.enter_context(closing(Logs(folder, config, first_step, sizes)))
+        trackers = stack.enter_context(closing(Trackers(folder, config, first_step)))
+        record = Record(config, state, logs, trackers, display)
+        if state.next_chain:  # the clock stood still while the run was stopped
+            record.start_clock(saved["clock"]["wall_s"])
+            stopped_s = time.monotonic() - saved["clock"]["saved_s"]
+            for round_ in (*engine.sampler.rounds, *(round_ for _, round_ in state.scoring)):
+                round_.shift(stopped_s)
+        yield Run(
+            config=config,
+            folder=folder,
+            data=data,
+            tokenizer=card.tokenizer,
+            scorer=scorer,
+            sampler=engine.sampler,
+            learner=engine.learner,
+            state=state,
+            record=record,
+            stop=stack.enter_context(StopRequest()),
+        )
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NguError(f"cannot write to {folder}: {error}. Checkpoints are intact") from error
+
+
+def _substitute(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any) -> Config:
+    """Mark the settings that objects replace, so that config.toml tells the truth."""
+    objects = {"data": dataset, "reward": reward_funcs, "eval_data": eval_dataset}
+    for name, given in objects.items():
+        if given is None and getattr(config, name) in (FROM_PYTHON, (FROM_PYTHON,)):
+            raise NguError(f"that run had an object from Python for {flag(name)}: give it again")
+    marks: dict[str, Any] = {k: FROM_PYTHON for k, given in objects.items() if given is not None}
+    return replace(config, **marks)
 
 
 def _read_inputs(
@@ -109,7 +134,7 @@ def _read_inputs(
         eval_dataset=eval_dataset,
         needs_answer=scorer.needs_answer,
     )
-    scorer.check(data.column_names)
+    scorer.check(data.column_names, cast("Problems", data.train).layout.answer is not None)
     log.info(f"Data: {len(data.train):,} prompts to train on, {len(data.eval):,} to evaluate on.")
     for note in data.notes:
         log.info(note)

@@ -15,20 +15,26 @@ def check_trackers(config: Config) -> None:
 
 
 class Trackers:
-    def __init__(self, folder: Path, config: Config, step: int) -> None:
+    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
         self.board: Any = None
         self.wandb: Any = None
-        if config.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board = SummaryWriter(folder / "tensorboard", purge_step=step + 1)
         if config.wandb_project:
             import wandb
 
             # W&B cannot take steps back, so each resumed stretch is a run in the folder's group.
-            self.wandb = wandb.init(
-                project=config.wandb_project, group=folder.name, dir=folder, config=asdict(config)
-            )
+            try:
+                self.wandb = wandb.init(
+                    project=config.wandb_project,
+                    group=folder.name,
+                    dir=folder,
+                    config=asdict(config),
+                )
+            except wandb.Error as error:
+                raise NguError(f"--wandb-project: {error}") from error
+        if config.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(folder / "tensorboard", purge_step=first_step)
 
     def log(self, step: int, record: dict[str, Any], prefix: str = "") -> None:
         scalars = _scalars(record, prefix)

@@ -1,0 +1,98 @@
+"""Fixtures that run `train` in this process: on a script, or on a tiny model."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ngu import Config
+from ngu.train import Loop, train
+from tests import scripted, tiny
+
+REWARD = '''
+def digits(completions, **kwargs):
+    """Solved when the first two characters are digits."""
+    return [float(len(text) > 1 and text[:2].isdigit()) for text in completions]
+'''
+
+
+@dataclass
+class Lab:
+    """A tiny model, data and a reward on disk, and ways to train on them."""
+
+    model: str
+    root: Path
+    monkeypatch: pytest.MonkeyPatch
+
+    def __post_init__(self):
+        self.data, self.reward = self.root / "data.jsonl", self.root / "reward.py"
+        self.data.write_text("".join(json.dumps(row) + "\n" for row in scripted.prompts(40)))
+        self.reward.write_text(REWARD)
+        self.out = self.root / "run"
+
+    def settings(self, **changes):
+        return {
+            "model": self.model,
+            "data": str(self.data),
+            "reward": f"{self.reward}:digits",
+            "out": str(self.out),
+            "device": "cpu",
+            "dtype": "float32",
+            "prompts_per_batch": 4,
+            "max_new_tokens": 8,
+            "steps": 4,
+            "lr": 1e-3,
+            "reward_workers": 1,
+            "eval_every": 0,
+            "tensorboard": False,
+        } | changes
+
+    def flags(self, **changes):
+        words = []
+        for name, value in self.settings(**changes).items():
+            name = name.replace("_", "-")
+            is_switch = isinstance(value, bool)
+            words += (
+                [f"--{'' if value else 'no-'}{name}"] if is_switch else [f"--{name}", str(value)]
+            )
+        return words
+
+    def train(self, *objects, **changes):
+        return train(Config(**self.settings(**changes)), *objects)
+
+    def play(self, script, rows=40, **changes):
+        """Train on a script or a scripted sampler. Returns the batches that the learner got."""
+        sampler = script if isinstance(script, scripted.Sampler) else scripted.Sampler(script)
+        engine = SimpleNamespace(sampler=sampler, learner=scripted.Learner())
+        self.monkeypatch.setattr("ngu.engine.load_engine", lambda *args: engine)
+        self.train(scripted.prompts(rows), scripted.tenths, **changes)
+        return engine.learner.batches
+
+    def after(self, method, action, owner=Loop):
+        """Call `action(self)` each time that this method returns."""
+        original = getattr(owner, method)
+
+        def wrapped(instance, *args):
+            result = original(instance, *args)
+            action(instance)
+            return result
+
+        self.monkeypatch.setattr(owner, method, wrapped)
+
+    def lines(self, name):
+        return scripted.lines(self.out, name)
+
+    def column(self, name, field):
+        return [line[field] for line in self.lines(name)]
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def lab(tiny_folder, tmp_path, monkeypatch):
+    return Lab(tiny_folder, tmp_path, monkeypatch)
