@@ -20,8 +20,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ngu.kernels.dispatch import by_device
-from ngu.kernels.matmul import accumulate
-from ngu.kernels.softmax import to_logits, to_logits_torch
+from ngu.kernels.matmul import accumulate, project
+from ngu.kernels.softmax import logsumexp_torch, to_logits, to_logits_torch
 
 MAX_WEIGHT = tl.constexpr(2.0)
 MAX_LOG_RATIO = tl.constexpr(10.0)
@@ -76,7 +76,7 @@ def chunk_loss_torch(
 ) -> Tensor:
     """The targets' log-probs. With an objective, `raw` [T, V] is overwritten by its gradient."""
     logits = to_logits_torch(raw, head.scale, head.cap)
-    all_logp = logits.log_softmax(1)
+    all_logp = logits - logsumexp_torch(logits)
     logp = all_logp.gather(1, targets[:, None])[:, 0]
     if objective is not None:
         with torch.enable_grad():
@@ -178,21 +178,17 @@ def head_loss(
     added to the fp32 tensors that are given for them.
     """
     size = triton.cdiv(len(hidden), triton.cdiv(len(hidden), chunk_tokens))  # even chunks
-    buffer = hidden.new_empty(size, len(head.weight))
     logps = []
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         states = hidden[rows]
-        raw = buffer[: len(states)]
-        if head.bias is None:
-            torch.mm(states, head.weight.T, out=raw)
-        else:
-            torch.addmm(head.bias, states, head.weight.T, out=raw)
+        raw = project(states, head.weight, head.bias)
         logps.append(chunk_loss(raw, targets[rows], head, objective and objective[rows]))
         if weight_grad is not None:
             accumulate(weight_grad, raw.T, states)
         if bias_grad is not None:
             bias_grad += raw.sum(0, dtype=torch.float32)
         if objective is not None:
-            torch.mm(raw, head.weight, out=states)
+            states.copy_(project(raw, head.weight.T))
+        del raw  # before the next chunk's logits are made
     return torch.cat(logps)

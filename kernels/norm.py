@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ngu.kernels.dispatch import by_device
+from ngu.kernels.dispatch import by_device, lean
 
 BACKWARD_PROGRAMS = 528  # four for each SM of an H100; each sums its share of the weight gradient
 
@@ -21,7 +21,7 @@ def add_norm_torch(
 ) -> tuple[Tensor, Tensor]:
     """Returns (normed, total)."""
     total = x if residual is None else residual + x
-    return F.rms_norm(total, weight.shape, weight, eps), total
+    return lean(F.rms_norm)(total, weight.shape, weight, eps), total
 
 
 @triton.jit

@@ -68,10 +68,10 @@ class _Batch:
     """N tiles of one part and of similar length, padded to R rows and L keys."""
 
     part: int
-    rows: Tensor  # [N, R]; padding repeats a tile's last row
-    pages: Tensor  # [N, L / page_size]
-    distance: Tensor  # [N, R, L], how far each key lies behind each row's token
-    bias: Tensor  # [N, R, L], 0 or HIDDEN
+    rows: Tensor  # [N R]; padding repeats a tile's last row
+    pages: Tensor  # [N L / page_size]
+    distance: Tensor  # [N, R, 1, L], how far each key lies behind each row's token
+    bias: Tensor  # [N, R, 1, L], 0 or HIDDEN
 
 
 def _dense_batches(context: Context) -> list[_Batch]:
@@ -87,9 +87,9 @@ def _dense_batches(context: Context) -> list[_Batch]:
             needed = -(-spans[chosen, None] // size)
             rows = first + np.minimum(np.arange(count.max()), count - 1)
             table = pages[start + np.minimum(np.arange(needed.max()), needed - 1)].astype(np.int64)
-            behind = lengths[rows, None] - 1 - np.arange(table.shape[1] * size)
+            behind = lengths[rows, None, None] - 1 - np.arange(table.shape[1] * size)
             bias = np.where(behind >= 0, 0, HIDDEN).astype(np.float32)
-            arrays = (rows, table, behind + later[rows, None], bias)
+            arrays = (rows.ravel(), table.ravel(), behind + later[rows, None, None], bias)
             batches.append(
                 _Batch(index, *(torch.from_numpy(a).to(part.tiles.device) for a in arrays))
             )
@@ -100,25 +100,25 @@ def paged_attention_torch(q: Tensor, cache: Tensor, context: Context, scores: Sc
     kv_heads, size = len(cache) // 2, q.shape[2]
     q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [K, B, G, D]
     pages = cache.view(-1, context.page_size * size)
-    head_starts = torch.arange(0, len(pages), len(pages) // len(cache), device=q.device)
+    head_starts = torch.arange(0, len(pages), len(pages) // len(cache), device=q.device)[:, None]
     wide = torch.promote_types(q.dtype, torch.float32)
     outs = q.new_zeros(2, *q.shape, dtype=wide)
-    masses = q.new_full((2, *q.shape[:3], 1), HIDDEN, dtype=wide)
+    masses = q.new_full((2, *q.shape[:3]), HIDDEN, dtype=wide)
     for batch in context.batches:
-        tiles, rows = batch.rows.shape
-        gathered = pages.index_select(0, (head_starts[:, None, None] + batch.pages).flatten())
-        k, v = gathered.view(2, kv_heads, tiles, -1, size)  # each [K, N, L, D]
-        dots = q[:, batch.rows].flatten(2, 3) @ k.mT
-        logits = to_logits_torch(dots, scores.scale, scores.cap).unflatten(2, (rows, -1))
-        logits += batch.bias[:, :, None]  # [K, N, R, G, L]
+        tiles, rows, _, keys = batch.bias.shape
+        gathered = pages.index_select(0, (head_starts + batch.pages).flatten())
+        k, v = gathered.view(2, kv_heads * tiles, keys, size)
+        queries = q.index_select(1, batch.rows).view(len(k), -1, size)
+        logits = to_logits_torch(torch.bmm(queries, k.mT), scores.scale, scores.cap)
+        logits = logits.view(kv_heads, tiles, rows, -1, keys).add_(batch.bias)  # [K, N, R, G, L]
         if scores.window is not None:
-            logits.masked_fill_(batch.distance[:, :, None] >= scores.window, HIDDEN)
+            logits.masked_fill_(batch.distance >= scores.window, HIDDEN)
+        logits = logits.flatten(1, 2)
         weights = logits.softmax(-1)
-        out = (weights.flatten(2, 3).to(v.dtype) @ v).unflatten(2, (rows, -1))
-        outs[batch.part][:, batch.rows] = out.to(wide)
-        mass = logits.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
-        masses[batch.part][:, batch.rows] = mass
-    merged = torch.lerp(outs[0], outs[1], torch.sigmoid(masses[1] - masses[0]))
+        out = torch.bmm(weights.view(len(v), -1, keys).to(v.dtype), v)
+        outs[batch.part].index_copy_(1, batch.rows, out.view(*logits.shape[:3], size).to(wide))
+        masses[batch.part].index_copy_(1, batch.rows, logits.amax(-1) - weights.amax(-1).log_())
+    merged = torch.lerp(outs[0], outs[1], torch.sigmoid(masses[1] - masses[0])[..., None])
     return merged.transpose(0, 1).flatten(1, 2).to(q.dtype)
 
 

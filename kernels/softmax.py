@@ -16,6 +16,13 @@ def to_logits_torch(raw: Tensor, scale: float, cap: float | None) -> Tensor:
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
+def logsumexp_torch(logits: Tensor) -> Tensor:
+    """Over the last dimension, which it keeps. torch's is ten times slower on transposed logits."""
+    top = torch.amax(logits, -1, keepdim=True, out=torch.empty_like(logits[..., :1]))
+    mass = torch.sum((logits - top).exp_(), -1, keepdim=True, out=torch.empty_like(top))
+    return top + mass.log()
+
+
 @triton.jit
 def to_logits(raw: tl.tensor, scale: float, cap: float) -> tl.tensor:
     logits = raw.to(tl.float32) * scale

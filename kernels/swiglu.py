@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ngu.kernels.dispatch import by_device
+from ngu.kernels.dispatch import by_device, lean
 
 BLOCK = 1024
 
@@ -67,4 +67,4 @@ def swiglu_triton(gate_up: Tensor) -> Tensor:
     return _SwiGLU.apply(gate_up.contiguous())
 
 
-swiglu = by_device(swiglu_triton, swiglu_torch)
+swiglu = by_device(swiglu_triton, lean(swiglu_torch))

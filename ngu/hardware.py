@@ -41,6 +41,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
+    ctypes.CDLL(None).malloc_trim(0)  # what loading has left behind
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())

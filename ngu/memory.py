@@ -23,12 +23,16 @@ class Wishes:
     """Sizes past which a device gains no speed."""
 
     micro_batch: int
+    whole_group: int  # it grows to this to hold a group, which saves repeating the prompt
     least_micro_batch: int  # below this, recomputing activations is the smaller loss
     head_chunk: int
     reserve_bytes: int  # for CUDA graphs and library workspaces
 
 
-WISHES = {"cpu": Wishes(448, 128, 128, GIB // 4), "cuda": Wishes(32768, 1024, 8192, GIB)}
+WISHES = {
+    "cpu": Wishes(384, 768, 128, 128, GIB // 4),
+    "cuda": Wishes(32768, 32768, 1024, 8192, GIB),
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ def plan_memory(
     head_chunk = max(min(wishes.head_chunk, free // 8 // costs.logits), 64)
     free -= head_chunk * costs.logits
     longest = int(longest * (1 + COPY_COST)) + 1
+    group = min(config.samples_per_round * longest, wishes.whole_group)
+    wished = max(wishes.micro_batch, group)
     least = min(wishes.least_micro_batch * costs.activations, free // 2)
     least = max(least, longest * costs.recomputed)
     if least > free:
@@ -66,7 +72,7 @@ def plan_memory(
         )
 
     # The learner gains little past a few thousand tokens, so it gets a quarter if space is short.
-    wanted = (config.micro_batch_tokens or wishes.micro_batch) * costs.activations
+    wanted = (config.micro_batch_tokens or wished) * costs.activations
     affordable = (free - max(least, min(wanted, free // 4))) // costs.cached
     cache_tokens = config.cache_tokens or min(cache, affordable)
     borrowable = min(cache, costs.gradient // costs.cached)
@@ -80,7 +86,7 @@ def plan_memory(
 
     plain = free // costs.activations
     fits = plain if plain >= wishes.least_micro_batch else free // costs.recomputed
-    micro_batch = config.micro_batch_tokens or min(wishes.micro_batch, fits)
+    micro_batch = config.micro_batch_tokens or min(wished, fits)
     return Plan(Budget(micro_batch, plain, head_chunk), cache_tokens, in_gradient)
 
 

@@ -28,9 +28,8 @@ def graded(round_):
     draws = [sample.seed % 100 for sample in round_.samples]
     if draws[0] < 60:
         return [["0", "0", "3", "8", "10"][draws[1] % 5]] * 4
-    return [
-        ["0", "0", "3", "8", "10", "a", "b", "0", "0", "10", "0", "c"][draw % 12] for draw in draws
-    ]
+    texts = ["0", "0", "3", "8", "10", "a", "b", "0", "0", "10", "0", "c"]
+    return [texts[draw % 12] for draw in draws]
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ BUCKET_COLUMN = "rung"
 
 # A rung's name: the values of its first operand and of its second.
 RUNGS = {
-    "1-digit": (range(10), range(10)),
-    "2-digit": (range(10, 100), range(10, 100)),
-    "3-digit": (range(100, 1_000), range(100, 1_000)),
-    "4-digit": (range(1_000, 10_000), range(1_000, 10_000)),
+    "1+1 digits": (range(10), range(10)),
+    "2+1 digits": (range(10, 100), range(10)),
+    "2+2 digits": (range(10, 100), range(10, 100)),
+    "3+3 digits": (range(100, 1_000), range(100, 1_000)),
 }
-TRAIN_PER_RUNG = 1_500  # or all that the rung has left after the held-out ones
+TRAIN_PER_RUNG = 300  # or all that the rung has left after the held-out ones
 HELD_OUT = 128
 
 

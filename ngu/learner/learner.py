@@ -23,6 +23,7 @@ from ngu.kernels.loss import (
     kl_terms,
     token_losses,
 )
+from ngu.kernels.matmul import ROW_BLOCK
 from ngu.learner.packing import Row, pack
 from ngu.learner.weights import Weights
 from ngu.model.base import Model, gradient_of
@@ -73,8 +74,8 @@ class Learner:
         self.weights.gradient.zero_()
         logps, start, computed = [], 0, 0
         for batch in batches:
-            tree = Tree([row.inputs for row in batch.rows], self.device)
-            pairs = zip(tree.paths, batch.rows, strict=True)
+            tree = Tree([row.inputs for row in batch.rows], self.device, multiple_of=ROW_BLOCK)
+            pairs = zip(tree.paths, batch.rows, strict=False)
             # The state at each response token's predecessor predicts it.
             predictors = np.concatenate([path[-len(row.sample.tokens) :] for path, row in pairs])
             span, at = slice(start, start + len(predictors)), upload(predictors, self.device)
@@ -82,7 +83,7 @@ class Learner:
                 reference_logp[span] = self._reference_logp(tree, at, targets[span])
             with recomputing(self.model, batch.cost > self.budget.without_recompute):
                 logps.append(self._micro_step(tree, at, targets[span], objective[span]))
-            start, computed = span.stop, computed + len(tree.tokens)
+            start, computed = span.stop, computed + sum(tree.added[: len(batch.rows)])
         return {**_measure(torch.cat(logps), objective), "packed_tokens": computed}
 
     def _micro_step(self, tree: Tree, at: Tensor, targets: Tensor, objective: Objective) -> Tensor:

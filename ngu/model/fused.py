@@ -105,14 +105,14 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight = weight
-        return F.linear(x, weight, bias)
+        return project(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         total = gradient_of(ctx.weight)
         assert total is not None
         accumulate(total, grad.T, *ctx.saved_tensors)
-        return grad @ ctx.weight, None, grad.sum(0) if ctx.needs_input_grad[2] else None
+        return project(grad, ctx.weight.T), None, grad.sum(0) if ctx.needs_input_grad[2] else None
 
 
 class _Embed(torch.autograd.Function):

@@ -30,7 +30,10 @@ def shared_length(a: np.ndarray, b: np.ndarray) -> int:
 class Tree:
     """An `Attention` in which each token sees its ancestors. Sorted sequences share the most."""
 
-    def __init__(self, sequences: Sequence[np.ndarray], device: torch.device) -> None:
+    def __init__(
+        self, sequences: Sequence[np.ndarray], device: torch.device, multiple_of: int = 1
+    ) -> None:
+        """Lone tokens, each a last path of its own, round the size up to `multiple_of`."""
         self.device = device
         self.paths: list[np.ndarray] = []  # for each sequence, where its tokens are in the tree
         self.added: list[int] = []
@@ -42,8 +45,11 @@ class Tree:
             path = np.concatenate([path[:shared], np.arange(size, size + self.added[-1])])
             self.paths.append(path)
             previous, size = sequence, size + self.added[-1]
-        tokens, self._positions = np.empty((2, size), np.int64)
-        for sequence, path in zip(sequences, self.paths, strict=True):
+        fillers = np.arange(size, size + -size % multiple_of)
+        self.paths += list(fillers[:, None])
+        self.added += [1] * len(fillers)
+        tokens, self._positions = np.zeros((2, size + len(fillers)), np.int64)
+        for sequence, path in zip(sequences, self.paths, strict=False):
             tokens[path], self._positions[path] = sequence, np.arange(len(path))
         self.tokens, self.positions = upload(tokens, device), upload(self._positions, device)
         self._masks: dict[int | None, list[tuple[Tensor, Tensor]]] = {}

@@ -239,7 +239,6 @@ def test_launches_and_syncs_in_a_decode_step(monkeypatch):
                 "triton.runtime.jit.KernelInterface.__getitem__",
                 lambda *_: lambda *args, **kwargs: ops.counts.update(["triton"]),
             )
-            patch.setattr("ngu.kernels.matmul.FEW_ROWS", 0)
             runner._forward(16, decoding=True)
         return ops.counts
 
