@@ -1,10 +1,14 @@
 """Fixtures that run `train` in this process: on a script, or on a tiny model."""
 
 import json
+import subprocess
+import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from ngu import Config
@@ -62,6 +66,18 @@ class Lab:
     def train(self, *objects, **changes):
         return train(Config(**self.settings(**changes)), *objects)
 
+    def start(self, environment=None, launcher=(), **changes):
+        """Run the command line in a process of its own."""
+        command = [sys.executable, *launcher, "-m", "ngu.train", *self.flags(**changes)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(command, env=environment, text=True, **pipes)
+
+    def wait_for_steps(self, count, process):
+        path = self.out / "metrics.jsonl"
+        while not path.exists() or path.read_text().count("\n") < count:
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.02)
+
     def play(self, script, rows=40, **changes):
         """Train on a script or a scripted sampler. Returns the batches that the learner got."""
         sampler = script if isinstance(script, scripted.Sampler) else scripted.Sampler(script)
@@ -86,6 +102,20 @@ class Lab:
 
     def column(self, name, field):
         return [line[field] for line in self.lines(name)]
+
+
+def assert_all_end(processes):
+    def is_running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    assert processes
+    deadline = time.monotonic() + 15
+    while left := list(filter(is_running, processes)):
+        assert time.monotonic() < deadline, left
+        time.sleep(0.05)
 
 
 @pytest.fixture(scope="session")
