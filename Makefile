@@ -9,7 +9,10 @@ train: .venv/.installed
 	$(BIN)/python -m ngu.train $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "not vllm" $(ARGS)
+
+test-vllm: .venv/.installed-dev .venv-vllm/.installed
+	$(BIN)/pytest -q -m vllm $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -29,3 +32,8 @@ $(BIN)/python:
 .venv/.installed-dev: $(SOURCES) | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	touch $@ .venv/.installed
+
+.venv-vllm/.installed: tests/workers/cpu_plugin/install pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	$< .venv-vllm
+	touch $@

@@ -10,7 +10,7 @@ from bench.shapes import CONTEXT, matrix_parameters, random_model
 from ngu.batch import PromptGroup
 from ngu.chain import Group, Scored
 from ngu.config import Config
-from ngu.engine import build_engine
+from ngu.engine import equip
 from ngu.model.card import Card
 from ngu.model.load import adopt
 from ngu.rollout import Sample
@@ -76,7 +76,7 @@ def test_learner(compare, target, shape, groups, prompt, new):
 
     config = Config(lr=0.0, max_new_tokens=new, eval_every=0)
     model = adopt(original, prompt + new)
-    engine = build_engine(config, Card(None, frozenset(), CONTEXT), prompt, model, None, dtype)
+    engine = equip(config, Card(None, frozenset(), CONTEXT), prompt, model)
     metrics = engine.learner.step(batch)
     assert metrics["logp_gap"] < (1e-4 if dtype == torch.float32 else 0.05)
     if peers:

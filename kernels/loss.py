@@ -177,6 +177,8 @@ def head_loss(
     With an objective, `hidden` [T, H] is overwritten by its gradient, and the head's gradients are
     added to the fp32 tensors that are given for them.
     """
+    if not len(hidden):
+        return hidden.new_empty(0, dtype=torch.float32)
     size = triton.cdiv(len(hidden), triton.cdiv(len(hidden), chunk_tokens))  # even chunks
     logps = []
     for start in range(0, len(hidden), size):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ngu.chain import Group, Verdict
 from ngu.config import Config
 from ngu.rollout import Round, Sample
+from ngu.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Batch:
     groups: list[PromptGroup] = field(default_factory=list)
     rounds: int = 0
     filled: int = 0  # in the batch unit
+    tally: Tally = field(default_factory=Tally)  # of its rounds, and of empty batches before it
 
     def add(self, config: Config, round_: Round, verdict: Verdict[Sample]) -> None:
         self.rounds += 1

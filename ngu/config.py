@@ -127,8 +127,8 @@ class Config:
     """The longest completion, or less where the model's context leaves less."""
     temperature: float = 1.0
     """Sampling temperature, in training and evaluation."""
-    sampler: Literal["embedded"] = "embedded"
-    """The engine that generates."""
+    sampler: Literal["embedded", "vllm"] = "embedded"
+    """embedded takes turns with the learner on its device. vllm generates on other GPUs."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU where there is one."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -137,6 +137,21 @@ class Config:
     """Packed tokens in one pass of the learner. None: from free memory."""
     cache_tokens: int | None = None
     """Tokens in the sampler's KV cache. None: from free memory."""
+
+    # vLLM workers
+
+    vllm_gpus: tuple[str, ...] = ()
+    """Start a worker on each, as in `1 2 3` or `4,5 6,7`. Empty: those that the learner leaves."""
+    vllm_urls: tuple[str, ...] = ()
+    """Attach to servers that are already running."""
+    vllm_program: str = "vllm"
+    """The `vllm` executable, which may be in another environment."""
+    vllm_args: str = ""
+    """More arguments for `vllm serve`."""
+    sync_address: str = "127.0.0.1"
+    """The trainer's address as workers reach it. Weight sync listens there."""
+    worker_timeout_s: float = 60.0
+    """Take a worker out of service when it makes no progress for this long."""
 
     # Evaluation, checkpoints and logs
 
@@ -175,6 +190,11 @@ class Config:
             self.batch_unit == "prompts" or self.staleness > 0,
             "--staleness 0 makes each batch from N prompts: drop --batch-unit",
         )
+        for url in self.vllm_urls:
+            _require(
+                url.startswith(("http://", "https://")),
+                f"--vllm-urls {url} must begin with http://",
+            )
         _require(self.out != "", "--out needs a folder")
         _require(bool(self.reward), "--reward needs at least one reward")
         _require(not self.resume or self.out is not None, "--resume needs the run folder in --out")
@@ -213,7 +233,7 @@ _POSITIVE = [
     *("lora_alpha", "max_prompt_tokens", "max_reward", "reward_timeout_s", "reward_workers"),
     *("prompts_per_batch", "batch_tokens", "max_batch_rounds", "max_rounds", "advantage_cap"),
     *("steps", "max_grad_norm", "reward_scale", "max_new_tokens", "temperature"),
-    *("micro_batch_tokens", "cache_tokens", "eval_samples"),
+    *("micro_batch_tokens", "cache_tokens", "eval_samples", "worker_timeout_s"),
 ]
 
 
@@ -268,8 +288,10 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
     if origin is Literal:
         _require(value in options, f"{flag(name)} must be one of {', '.join(options)}")
         return value
-    if (kind is float and type(value) is int) or (kind is str and isinstance(value, Path)):
-        value = kind(value)
+    if kind is float and type(value) is int:
+        value = float(value)
+    elif kind is str and isinstance(value, Path):
+        value = str(value)
     fits = isinstance(value, kind) and (kind is bool or not isinstance(value, bool))
     _require(fits, f"{flag(name)} takes a value of type {kind.__name__}, not {value!r}")
     _require(kind is not float or math.isfinite(value), f"{flag(name)} must be a finite number")

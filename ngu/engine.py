@@ -3,6 +3,7 @@
 import logging
 import mmap
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,8 +15,9 @@ from ngu.learner.weights import Weights
 from ngu.memory import WISHES, measure_costs, plan_memory
 from ngu.model.base import Model
 from ngu.model.card import Card
-from ngu.model.load import adopt, load_policy, read_weights
+from ngu.model.load import adopt, load_copy, load_policy, read_weights
 from ngu.model.tree import kernel_name
+from ngu.rollout import Sampler
 from ngu.sampler.embedded import EmbeddedSampler, Pace
 from ngu.sampler.scheduler import Limits
 
@@ -27,20 +29,37 @@ ROWS = {"cpu": (64, 256), "cuda": (512, 1024)}
 
 @dataclass(frozen=True)
 class Engine:
-    sampler: EmbeddedSampler
+    sampler: Sampler | None  # None where vLLM generates
     learner: Learner
 
 
 def load_engine(config: Config, card: Card, longest_prompt: int, checkpoint: Path | None) -> Engine:
+    model = load_model(config, card, longest_prompt, checkpoint)
+    return equip(config, card, longest_prompt, model)
+
+
+def load_model(config: Config, card: Card, longest_prompt: int, checkpoint: Path | None) -> Model:
     device, dtype = hardware.choose(config)
-    longest = min(longest_prompt + config.max_new_tokens, card.context)
-    model = load_policy(config, checkpoint, dtype, device, longest)
+    return load_policy(config, checkpoint, dtype, device, card.longest(config, longest_prompt))
+
+
+def equip(config: Config, card: Card, longest_prompt: int, model: Model) -> Engine:
+    """Under torchrun all ranks do this together."""
+    (device, dtype), longest = hardware.choose(config), card.longest(config, longest_prompt)
+    weights: Weights
+    if torch.distributed.is_initialized():
+        from ngu.learner.sharded import ShardedWeights
+
+        copy = partial(load_copy, config, dtype, device, longest)
+        weights = ShardedWeights(model, dtype, config.lr, copy)
+    else:
+        weights = Weights(model, dtype, config.lr)
     reference = None
     if config.kl and config.lora_rank:
-        reference = model
+        reference = weights.whole
     elif config.kl:
         reference = adopt(read_weights(config.model, dtype, device), longest)
-    return build_engine(config, card, longest_prompt, model, reference, dtype)
+    return build_engine(config, card, longest_prompt, model, reference, weights)
 
 
 def build_engine(
@@ -49,20 +68,37 @@ def build_engine(
     longest_prompt: int,
     model: Model,
     reference: Model | None,
-    dtype: torch.dtype,
+    weights: Weights,
 ) -> Engine:
-    weights = Weights(model, dtype, config.lr)
-    device, shape = weights.gradient.device, model.shape
+    whole, shape = weights.whole, model.shape
+    device, dtype = weights.gradient.device, whole.head.weight.dtype
     new_tokens = min(config.max_new_tokens, card.context)
     pace, (for_evaluation, most) = Pace.of(device, new_tokens), ROWS[device.type]
-    rows = min(config.outstanding_rounds * config.samples_per_round, most)
-    rows = max(rows, for_evaluation if config.eval_every else 0)
+    rows = -(-config.outstanding_rounds // weights.ranks) * config.samples_per_round
+    rows = max(min(rows, most), for_evaluation if config.eval_every else 0)
+    if config.sampler != "embedded":
+        rows = 0
 
-    longest = min(longest_prompt + new_tokens, card.context)
-    padded = longest + pace.steps + 2 * pace.page_size
-    costs = measure_costs(model, weights.gradient)
-    free = hardware.free_bytes(device)
-    plan = plan_memory(config, WISHES[device.type], costs, free, rows, (rows + 1) * padded, longest)
+    longest = card.longest(config, longest_prompt)
+    cache = (rows + 1) * (longest + pace.steps + 2 * pace.page_size) if rows else 0
+    costs = measure_costs(whole, weights.gradient)
+    free = hardware.free_bytes(device) - weights.transient_bytes
+    # Ranks must cut a batch alike, so all plan for the one with the least memory.
+    frees = torch.zeros(weights.ranks, dtype=torch.int64, device=device)
+    frees[weights.rank] = free
+    free = int(weights.sum_over_ranks(frees).min())
+    plan = plan_memory(config, WISHES[device.type], costs, free, rows, cache, longest)
+    learner = Learner(config, model, weights, reference, plan.budget)
+    log.info(
+        f"Model: {model.path} path, {str(dtype).removeprefix('torch.')} on {device}, "
+        f"{'Triton' if device.type == 'cuda' else 'PyTorch'} kernels.\n"
+        f"Learner: {kernel_name(device, dtype, shape.head_size, shape.score_cap)} attention, "
+        f"micro-batches of {plan.budget.micro_batch:,} tokens, "
+        f"recomputed above {plan.budget.without_recompute:,}"
+        f"{f', sharded over {weights.ranks} ranks' if weights.ranks > 1 else ''}."
+    )
+    if not rows:
+        return Engine(None, learner)
 
     size = plan.cache_tokens * costs.cached
     if plan.cache_in_gradient:
@@ -73,16 +109,10 @@ def build_engine(
         memory = torch.zeros(size // dtype.itemsize, dtype=dtype, device=device)
     limits = Limits(rows, new_tokens, card.context, card.stop_tokens)
     sampler = EmbeddedSampler(
-        model, memory, limits, longest_prompt, config.temperature, pace, plan.cache_in_gradient
+        whole, memory, limits, longest_prompt, config.temperature, pace, plan.cache_in_gradient
     )
-
-    attention = kernel_name(device, dtype, shape.head_size, shape.score_cap)
     log.info(
-        f"Model: {model.path} path, {str(dtype).removeprefix('torch.')} on {device}, "
-        f"{'Triton' if device.type == 'cuda' else 'PyTorch'} kernels. "
         f"Sampler: {rows} sequences, a cache of {plan.cache_tokens:,} tokens"
-        f"{', recomputed after each step' if plan.cache_in_gradient else ''}. "
-        f"Learner: {attention} attention, micro-batches of "
-        f"{plan.budget.micro_batch:,} tokens, recomputed above {plan.budget.without_recompute:,}."
+        f"{', recomputed after each step' if plan.cache_in_gradient else ''}."
     )
-    return Engine(sampler, Learner(config, model, weights, reference, plan.budget))
+    return Engine(sampler, learner)

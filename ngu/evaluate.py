@@ -1,10 +1,12 @@
 """Evaluation: a fixed number of samples for each problem, from one version, with no retries."""
 
 from collections import defaultdict
+from concurrent.futures import Future
 from statistics import fmean
 from typing import Any
 
 from ngu.chain import EPS
+from ngu.rewards import Scores
 from ngu.rollout import Round, Sample, derive_seed
 from ngu.run.run import Run
 
@@ -25,7 +27,7 @@ def evaluate(run: Run) -> dict[str, Any]:
         )
         for place, problem in enumerate(problems)
     )
-    futures = {}
+    futures: dict[int, Future[Scores]] = {}
     while len(futures) < len(problems):
         run.stop.check()
         for round_ in run.sampler.turn(lambda: next(rounds, None)):

@@ -23,7 +23,10 @@ def choose(config: Config) -> tuple[torch.device, torch.dtype]:
     if config.device == "cuda" and not torch.cuda.is_available():
         raise NguError(f"--device cuda: torch {torch.__version__} finds no GPU")
     if config.device != "cpu" and torch.cuda.is_available():
-        device = torch.device("cuda", torch.cuda.current_device())
+        index = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())  # torchrun's
+        if index >= torch.cuda.device_count():
+            raise NguError(f"rank {index} on this node has no GPU: lower --nproc-per-node")
+        torch.cuda.set_device(device := torch.device("cuda", index))
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         device = torch.device("cpu")
@@ -35,6 +38,10 @@ def choose(config: Config) -> tuple[torch.device, torch.dtype]:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
     wanted = config.dtype == "bfloat16" or (config.dtype == "auto" and has_bfloat16)
     return device, torch.bfloat16 if wanted else torch.float32
+
+
+def is_one_node() -> bool:
+    return os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
 
 
 def free_bytes(device: torch.device) -> int:

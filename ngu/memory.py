@@ -56,7 +56,10 @@ class Plan:
 def plan_memory(
     config: Config, wishes: Wishes, costs: Costs, free: int, rows: int, cache: int, longest: int
 ) -> Plan:
-    """`rows` sequences decode at once; they could fill `cache` tokens, and one `longest`."""
+    """`rows` sequences decode at once; they could fill `cache` tokens, and one `longest`.
+
+    Without an embedded sampler, `rows` and `cache` are 0.
+    """
     free -= wishes.reserve_bytes + 2 * rows * costs.logits
     head_chunk = max(min(wishes.head_chunk, free // 8 // costs.logits), 64)
     free -= head_chunk * costs.logits
@@ -74,7 +77,7 @@ def plan_memory(
     # The learner gains little past a few thousand tokens, so it gets a quarter if space is short.
     wanted = (config.micro_batch_tokens or wished) * costs.activations
     affordable = (free - max(least, min(wanted, free // 4))) // costs.cached
-    cache_tokens = config.cache_tokens or min(cache, affordable)
+    cache_tokens = (config.cache_tokens or min(cache, affordable)) if rows else 0
     borrowable = min(cache, costs.gradient // costs.cached)
     in_gradient = not config.cache_tokens and borrowable > affordable
     if in_gradient:

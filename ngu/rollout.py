@@ -2,8 +2,12 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(eq=False)
@@ -39,6 +43,33 @@ class Round:
 
 
 Source = Callable[[], Round | None]  # a sampler calls it when it has room; None means no work now
+
+
+class Sampler(Protocol):
+    """What the loop asks of a sampler."""
+
+    overlaps: bool  # it generates elsewhere, and so goes on while the learner trains
+
+    @property
+    def rounds(self) -> list[Round]:
+        """The rounds that it has pulled and not yet returned."""
+
+    def turn(self, source: Source) -> list[Round]:
+        """Pull rounds while there is room, generate a little, and return those that are whole."""
+
+    def new_weights(self, version: int) -> AbstractContextManager[None]:
+        """The learner changes the weights inside this. Unfinished samples go on under them."""
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Inside this, turns serve other work. The rounds from before are kept for afterwards."""
+
+    def snapshot(self) -> tuple[dict[str, Any], "Tensor"]:
+        """Its unfinished work, as JSON and a tensor."""
+
+    def restore(self, state: dict[str, Any], cache: "Tensor", version: int) -> None:
+        """Take up a snapshot. The loop requests again any round that is not then in `rounds`."""
+
+
 SEED_BITS = 62  # leaves room to add a token's position in an int64
 
 

@@ -19,35 +19,49 @@ class State:
     turns: int = 0  # of the sampler
     scoring: deque[tuple[int, Round]] = field(default_factory=deque)  # with the turn that ended it
     batch: Batch = field(default_factory=Batch)
-    since_step: Tally = field(default_factory=Tally)
+    closed: deque[Batch] = field(default_factory=deque)  # until their steps end; at most S + 1
     since_group: Tally = field(default_factory=Tally)
-    sampled_tokens: int = 0
+    sampled_tokens: int = 0  # these two count up to the last step
     trained_tokens: int = 0
+
+    @property
+    def target(self) -> int:
+        """The version that will train on the batch being assembled."""
+        return self.version + len(self.closed)
 
     def save(self) -> dict[str, Any]:
         return vars(self) | {
             "chains": [[number, asdict(chain)] for number, chain in self.chains.items()],
             "scoring": [[turn, asdict(round_)] for turn, round_ in self.scoring],
-            **{
-                name: asdict(getattr(self, name)) for name in ("batch", "since_step", "since_group")
-            },
+            "batch": asdict(self.batch),
+            "closed": [asdict(batch) for batch in self.closed],
+            "since_group": asdict(self.since_group),
         }
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> "State":
-        def members(entries: list[dict[str, Any]]) -> tuple[Scored[Sample], ...]:
-            return tuple(Scored(**e | {"sample": Sample(**e["sample"])}) for e in entries)
-
-        def group(prompt: list[int], group: dict[str, Any]) -> PromptGroup:
-            return PromptGroup(prompt, Group(**group | {"members": members(group["members"])}))
-
-        chains = {n: Chain(**c | {"history": members(c["history"])}) for n, c in saved["chains"]}
-        groups = [group(**entry) for entry in saved["batch"]["groups"]]
         rebuilt: dict[str, Any] = {
-            "chains": chains,
+            "chains": {number: _chain(**chain) for number, chain in saved["chains"]},
             "scoring": deque((turn, Round.restore(round_)) for turn, round_ in saved["scoring"]),
-            "batch": Batch(**saved["batch"] | {"groups": groups}),
-            "since_step": Tally(**saved["since_step"]),
+            "batch": _batch(**saved["batch"]),
+            "closed": deque(_batch(**batch) for batch in saved["closed"]),
             "since_group": Tally(**saved["since_group"]),
         }
-        return cls(**saved | rebuilt)
+        return cls(**{**saved, **rebuilt})
+
+
+def _members(saved: list[dict[str, Any]]) -> tuple[Scored[Sample], ...]:
+    return tuple(Scored(Sample(**m["sample"]), m["reward"], m["version"]) for m in saved)
+
+
+def _chain(history: list[dict[str, Any]], **rest: Any) -> Chain[Sample]:
+    return Chain(history=_members(history), **rest)
+
+
+def _group(members: list[dict[str, Any]], **rest: Any) -> Group[Sample]:
+    return Group(_members(members), **rest)
+
+
+def _batch(groups: list[dict[str, Any]], tally: dict[str, Any], **rest: Any) -> Batch:
+    rebuilt = [PromptGroup(item["prompt"], _group(**item["group"])) for item in groups]
+    return Batch(rebuilt, tally=Tally(**tally), **rest)

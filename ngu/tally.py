@@ -53,6 +53,10 @@ class Tally:
     def rounds(self) -> int:
         return self.counts.get("lag", 0)
 
+    @property
+    def tokens(self) -> int:
+        return int(self.sums.get("length", 0))
+
     def diagnosis(self) -> str:
         """Why these rounds gave no group, and what to change."""
         shares = {

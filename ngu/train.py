@@ -16,6 +16,7 @@ importance weight w corrects for tokens that older weights drew.
 
     python -m ngu.train                                    # the quickstart
     python -m ngu.train --model MODEL --data FILE --out RUN
+    torchrun --nproc-per-node 4 -m ngu.train --sampler vllm ...    # 4 GPUs learn, the rest generate
 """
 
 import math
@@ -52,7 +53,7 @@ def train(
     reward_funcs: RewardFunction | Sequence[RewardFunction | str] | None = None,
     eval_dataset: Any = None,
 ) -> Path | None:
-    """Train, and return the final checkpoint (None after a dry run).
+    """Train, and return the final checkpoint (None after a dry run, and on all ranks but one).
 
     The other arguments take the place of `config.data`, `config.reward` and `config.eval_data`.
     """
@@ -60,13 +61,15 @@ def train(
         dry_run(config, dataset, reward_funcs, eval_dataset)
         return None
     with open_run(config, dataset, reward_funcs, eval_dataset) as run:
-        return Loop(run).train()
+        return Loop(run).train() if run else None
 
 
 class Loop:
-    """Actor and learner take turns on one thread, which owns everything here.
+    """One thread owns everything here, and hands the slow work out.
 
-    Only scoring runs elsewhere. No decision depends on a clock, so a run can be repeated.
+    Rewards run in other processes. With vLLM, so does generation, and the learner's step runs on a
+    thread while the next batch is assembled. The embedded sampler instead takes turns with the
+    learner. No decision then depends on a clock, so a run can be repeated.
     """
 
     def __init__(self, run: Run) -> None:
@@ -76,6 +79,7 @@ class Loop:
         self.queue = PromptQueue(self.config.outstanding_rounds)
         self.scores: dict[Round, Future[Scores]] = {}
         self.problems: dict[int, Problem] = {}  # of the live chains, since reading one tokenises it
+        self.step: Future[dict[str, float]] | None = None  # on the first of `state.closed`
 
         # A resumed run has rounds at every stage. Put each back where it was.
         for _, round_ in self.state.scoring:
@@ -83,7 +87,7 @@ class Loop:
         begun = {round_.chain for round_ in (*self.scores, *self.sampler.rounds)}
         for number, chain in self.state.chains.items():
             if number not in begun:
-                self.queue.put(number, chain.rounds, self.state.version)
+                self.request(number, chain)
 
     def train(self) -> Path:
         config, state = self.config, self.state
@@ -91,42 +95,57 @@ class Loop:
             self.evaluate_if_due()
             self.record.start_clock()
             while state.version < config.steps:
-                self.assemble_batch()
-                batch, state.batch = state.batch, Batch()
-                if not batch.groups:  # no step, and so no new version
-                    continue
-                self.learn(batch)
-                if self.is_due(config.save_every):
-                    self.run.save()
-                self.evaluate_if_due()
+                self.run.stop.check()
+                if state.closed and not self.step:
+                    self.start_step()
+                if self.step and self.step.done():
+                    self.finish_step()
+                    if self.is_due(config.save_every):
+                        self.run.save()
+                    self.evaluate_if_due()
+                else:
+                    self.act()
         except SaveFailed:
             raise
         except (Interrupted, NguError):  # both are raised only where the state is whole
+            if self.step:
+                self.finish_step()
             self.run.save_on_the_way_out()
             raise
         return self.run.finish()
 
     # The actor: request, generate, score, judge.
 
-    def assemble_batch(self) -> None:
-        """Consume rounds until the batch closes. Chains, and rounds in flight, outlive it."""
+    def act(self) -> None:
+        """Judge one round, or else generate for one turn."""
         config, state = self.config, self.state
-        synchronous = config.staleness == 0
-        if not state.chains:
+        # The actor may run S batches ahead of the learner. S = 0 makes it wait for each step.
+        may_assemble = len(state.closed) <= config.staleness and state.target < config.steps
+        if may_assemble and not state.chains:
             for _ in range(config.outstanding_rounds):
                 self.start_chain()
+        if not (may_assemble and self.is_time_to_judge()):
+            self.generate()
+            return
 
-        while state.chains if synchronous else not state.batch.is_full(config):
-            self.run.stop.check()
-            if not self.is_time_to_judge():
-                self.generate()
-                continue
-            chain_ended = self.consume()
-            # Each consumed round is replaced by one request, so S x N stay outstanding. A
-            # synchronous batch instead runs its N chains to their ends, under one set of weights.
-            if chain_ended and not synchronous:
-                self.start_chain()
-            self.stop_if_barren()
+        # Each consumed round is replaced by one request, so S x N stay outstanding. A synchronous
+        # batch instead runs its N chains to their ends, under one set of weights.
+        synchronous = config.staleness == 0
+        chain_ended = self.consume()
+        if chain_ended and not synchronous:
+            self.start_chain()
+        if not state.chains if synchronous else state.batch.is_full(config):
+            self.close_batch()
+        self.stop_if_barren()
+
+    def close_batch(self) -> None:
+        """Chains, and rounds in flight, outlive their batch."""
+        state = self.state
+        if state.batch.groups:
+            state.closed.append(state.batch)
+            state.batch = Batch()
+        else:  # no step, and so no new version
+            state.batch = Batch(tally=state.batch.tally)
 
     def start_chain(self) -> None:
         self.request(self.state.next_chain, Chain())
@@ -135,6 +154,7 @@ class Loop:
     def request(self, number: int, chain: Chain[Sample]) -> None:
         """Ask for a chain's next round. A retry goes to the back of the queue like any other."""
         self.state.chains[number] = chain
+        self.problem(number)  # now, so that `next_round` has only to read it
         self.queue.put(number, chain.rounds, self.state.version)
 
     def problem(self, chain: int) -> Problem:
@@ -146,7 +166,7 @@ class Loop:
         return self.problems[chain]
 
     def next_round(self) -> Round | None:
-        """The sampler calls this whenever it has room."""
+        """The sampler calls this whenever it has room, from any thread."""
         request = self.queue.get(timeout_s=0)
         if request is None:
             return None
@@ -155,7 +175,7 @@ class Loop:
             Sample(derive_seed(self.config.seed, request.chain, request.round, index))
             for index in range(self.config.samples_per_round)
         ]
-        prompt = [int(token) for token in self.problem(request.chain).tokens]
+        prompt = [int(token) for token in self.problems[request.chain].tokens]
         return Round(request.chain, request.round, prompt, samples, queued_s=request.queued_s)
 
     def generate(self) -> None:
@@ -186,7 +206,7 @@ class Loop:
         del self.scores[round_]
 
         # A failed reward says nothing of the samples, so it voids the round instead of scoring 0.
-        lag = state.version - round_.version
+        lag = state.target - round_.version
         is_void = scores.error is not None or (config.max_lag is not None and lag > config.max_lag)
         rewards = [None] * len(round_.samples) if is_void else scores.rewards
         coin = derive_seed(config.seed, round_.chain, round_.number, "coin") / 2**SEED_BITS
@@ -203,14 +223,13 @@ class Loop:
 
     def account(self, round_: Round, scores: Scores, verdict: Verdict[Sample], lag: int) -> None:
         state, problem = self.state, self.problem(round_.chain)
-        state.sampled_tokens += sum(len(sample.tokens) for sample in round_.samples)
-        state.since_step.add(round_, scores, verdict, lag)
+        state.batch.tally.add(round_, scores, verdict, lag)
         if verdict.group:
             state.since_group = Tally()
         else:
             state.since_group.add(round_, scores, verdict, lag)
         self.record.round(problem, round_, scores, verdict)
-        if state.since_step.rounds == 1:  # one round a step, for people to read
+        if state.batch.tally.rounds == 1:  # one round a step, for people to read
             self.record.completions(problem, self.run.texts(round_), scores)
 
     def stop_if_barren(self) -> None:
@@ -222,22 +241,34 @@ class Loop:
 
     # The learner: one step for each batch, and each batch once.
 
-    def learn(self, batch: Batch) -> None:
-        state, started_s = self.state, time.monotonic()
-        # Sequences that are under way go on under the new weights. Each token keeps the log-prob
-        # that it was drawn with, which is all that the importance weight needs.
-        with self.sampler.new_weights(state.version + 1):
-            metrics = self.learner.step(batch.groups)
+    def start_step(self) -> None:
+        groups, version = self.state.closed[0].groups, self.state.version + 1
+
+        def learn() -> dict[str, float]:
+            started_s = time.monotonic()
+            # Sequences that are under way go on under the new weights. Each token keeps the
+            # log-prob that it was drawn with, which is all that the importance weight needs.
+            with self.sampler.new_weights(version):
+                metrics = self.learner.step(groups)
+                learnt_s = time.monotonic()
+            times = {"learner_s": learnt_s - started_s, "sync_s": time.monotonic() - learnt_s}
+            return metrics | times
+
+        self.step = self.run.start(learn)
+
+    def finish_step(self) -> None:
+        assert self.step
+        state, metrics, self.step = self.state, self.step.result(), None
+        batch = state.closed.popleft()
         state.version += 1
         if not math.isfinite(metrics["grad_norm"]):
             message = f"Step {state.version} changed nothing: its gradient was not finite."
             self.record.warn("gradient", message)
 
         members = [member for item in batch.groups for member in item.group.members]
+        state.sampled_tokens += batch.tally.tokens
         state.trained_tokens += sum(len(member.sample.tokens) for member in members)
-        metrics |= {"trained_samples": len(members), "learner_s": time.monotonic() - started_s}
-        self.record.step(metrics)
-        state.since_step = Tally()
+        self.record.step(batch.tally, metrics | {"trained_samples": len(members)})
 
     def is_due(self, every: int) -> bool:
         """At every so many steps, if at all, and at the last."""

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from ngu import Config
+from ngu.run.checkpoint import checkpoints, read_state
 from ngu.train import Loop, train
 from tests import scripted, tiny
 
@@ -57,10 +58,12 @@ class Lab:
         words = []
         for name, value in self.settings(**changes).items():
             name = name.replace("_", "-")
-            is_switch = isinstance(value, bool)
-            words += (
-                [f"--{'' if value else 'no-'}{name}"] if is_switch else [f"--{name}", str(value)]
-            )
+            if isinstance(value, bool):
+                words.append(f"--{'' if value else 'no-'}{name}")
+            elif isinstance(value, list):
+                words += [f"--{name}", *value]
+            else:
+                words.append(f"--{name}={value}")
         return words
 
     def train(self, *objects, **changes):
@@ -102,6 +105,25 @@ class Lab:
 
     def column(self, name, field):
         return [line[field] for line in self.lines(name)]
+
+
+def torchrun(ranks):
+    loopback = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    return ("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback)
+
+
+def finish(process):
+    text = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, text[-6000:]
+
+
+def assert_no_chain_is_lost(folder, outstanding):
+    """Each chain that was started has ended once, or is live in the last checkpoint."""
+    state = read_state(checkpoints(folder)[-1])[0]["loop"]
+    ended = [r["chain"] for r in scripted.lines(folder, "rounds") if r["decision"] != "retry"]
+    live = [number for number, _ in state["chains"]]
+    assert len(live) == outstanding
+    assert sorted(ended + live) == list(range(state["next_chain"]))
 
 
 def assert_all_end(processes):

@@ -2,10 +2,9 @@
 
 import json
 import random
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
@@ -41,6 +40,8 @@ class Sampler:
 
     A text that ends in a space counts as truncated.
     """
+
+    overlaps = False
 
     def __init__(self, script, turns=lambda round_: 1 + round_.samples[0].seed % 3, rows=6):
         self.script, self.turns, self.rows = script, turns, rows
@@ -78,10 +79,10 @@ class Sampler:
 
     def snapshot(self):
         left = [[asdict(round_), turns] for round_, turns in self.left.items()]
-        return {"version": self.version, "left": left}, torch.zeros(1)
+        return {"left": left}, torch.zeros(1)
 
-    def restore(self, state, cache):
-        self.version = state["version"]
+    def restore(self, state, cache, version):
+        self.version = version
         self.left = {Round.restore(round_): turns for round_, turns in state["left"]}
 
 
@@ -90,8 +91,7 @@ class Learner:
 
     def __init__(self):
         self.batches = []
-        self.weights = SimpleNamespace(optimizer_tensors=dict, in_full_precision=nullcontext)
-        self.model = SimpleNamespace(original=SimpleNamespace(save_pretrained=lambda folder: None))
+        self.save = self.restore = lambda folder: None
 
     def step(self, groups):
         self.batches.append([item.group for item in groups])

@@ -106,7 +106,11 @@ def test_the_baseline_never_ages_and_the_group_does(tie, later, max_age, mode):
     ],
 )
 def test_simulated_chains_match_the_closed_forms(q, k, p, most, max_age):
-    config, rng, chains = Config(retry_prob=p, max_rounds=most, max_age=max_age), random.Random(0), 1500
+    config, rng, chains = (
+        Config(retry_prob=p, max_rounds=most, max_age=max_age),
+        random.Random(0),
+        1500,
+    )
     ends, lengths = Counter(), []
     for _ in range(chains):
         chain, decision = Chain(), "retry"

@@ -67,7 +67,7 @@ def test_exactly_s_times_n_rounds_are_outstanding(lab, staleness, max_lag):
         assert loop.problems.keys() <= loop.state.chains.keys()
 
     lab.after("generate", count)
-    lab.after("learn", count)
+    lab.after("finish_step", count)
     lab.play(chance(0.15), steps=15, staleness=staleness, max_lag=max_lag)
     assert seen == {(4 * staleness, 4 * staleness)}
     assert (sum(lab.column("metrics", "too_late")) > 0) == (max_lag is not None)
@@ -299,7 +299,7 @@ def test_pitfall_17_a_nan_gradient_changes_nothing_and_is_reported(lab, capsys):
     final = lab.train(steps=1)
     before, after = (load_file(f"{folder}/model.safetensors") for folder in (lab.model, final))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
-    assert not any(t.any() for t in load_file(final / "resume/optimizer.safetensors").values())
+    assert not any(t.any() for t in load_file(final / "resume/optimizer-0.safetensors").values())
     assert lab.column("metrics", "grad_norm") == [None]
     assert "Step 1 changed nothing" in capsys.readouterr().out
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -24,7 +25,8 @@ from ngu.kernels.loss import (
     token_losses,
 )
 from ngu.kernels.matmul import ROW_BLOCK
-from ngu.learner.packing import Row, pack
+from ngu.learner import storage
+from ngu.learner.packing import MicroBatch, Row, deal
 from ngu.learner.weights import Weights
 from ngu.model.base import Model, gradient_of
 from ngu.model.tree import Tree
@@ -48,23 +50,35 @@ class Learner:
         reference: Model | None,
         budget: Budget,
     ) -> None:
-        """`reference` gives the KL term its log-probs. With LoRA it is `model`, adapter off."""
+        """`reference` gives the KL term its log-probs. With LoRA it is the policy, adapter off."""
         self.config, self.model, self.weights = config, model, weights
         self.reference, self.budget = reference, budget
         self.device = weights.gradient.device
 
     def step(self, groups: Sequence[PromptGroup]) -> dict[str, float]:
-        metrics = self.backward(groups)
-        grad_norm = self.weights.step(self.config.max_grad_norm)
+        with torch.cuda.device_of(self.weights.gradient):  # each thread has its own current device
+            metrics = self.backward(groups)
+            grad_norm = self.weights.step(self.config.max_grad_norm)
         return {name: float(value) for name, value in metrics.items()} | {"grad_norm": grad_norm}
 
-    def backward(self, groups: Sequence[PromptGroup]) -> dict[str, Tensor | int]:
+    def logp_gap(self, groups: Sequence[PromptGroup]) -> float:
+        """How far a sampler's log-probs are from ours, on average."""
+        with torch.cuda.device_of(self.weights.gradient):
+            return float(self.backward(groups)["logp_gap"])
+
+    def save(self, folder: Path) -> None:
+        storage.save(self.weights, folder)
+
+    def restore(self, folder: Path) -> None:
+        storage.restore_optimizer(self.weights, folder)
+
+    def backward(self, groups: Sequence[PromptGroup]) -> dict[str, Tensor]:
         """Leave the batch's gradient in `weights.gradient`. The host never waits for the device."""
-        batches = pack(groups, self.budget.micro_batch)
+        batches = deal(groups, self.budget.micro_batch, self.weights.ranks)
         rows = [row for batch in batches for row in batch.rows]
         targets = self._upload(chain.from_iterable(row.sample.tokens for row in rows), np.int64)
         sampler_logp = self._upload(chain.from_iterable(r.sample.logps for r in rows), np.float32)
-        reference_logp = None if self.reference is None else torch.empty_like(sampler_logp)
+        reference_logp = None if self.reference is None else torch.zeros_like(sampler_logp)
         advantages = self._advantages(groups, rows)
         # Every token is divided by the whole batch's count, so cutting it up changes nothing.
         objective = Objective(
@@ -72,35 +86,57 @@ class Learner:
         )
 
         self.weights.gradient.zero_()
-        logps, start, computed = [], 0, 0
-        for batch in batches:
-            tree = Tree([row.inputs for row in batch.rows], self.device, multiple_of=ROW_BLOCK)
-            pairs = zip(tree.paths, batch.rows, strict=False)
-            # The state at each response token's predecessor predicts it.
-            predictors = np.concatenate([path[-len(row.sample.tokens) :] for path, row in pairs])
-            span, at = slice(start, start + len(predictors)), upload(predictors, self.device)
-            if reference_logp is not None:
-                reference_logp[span] = self._reference_logp(tree, at, targets[span])
-            with recomputing(self.model, batch.cost > self.budget.without_recompute):
-                logps.append(self._micro_step(tree, at, targets[span], objective[span]))
-            start, computed = span.stop, computed + sum(tree.added[: len(batch.rows)])
-        return {**_measure(torch.cat(logps), objective), "packed_tokens": computed}
+        logp, start, computed = torch.zeros_like(sampler_logp), 0, 0
+        for number, batch in enumerate(batches):
+            span = slice(start, start + sum(len(row.sample.tokens) for row in batch.rows))
+            if number % self.weights.ranks == self.weights.rank:
+                logp[span], size = self._micro_step(batch, targets[span], objective[span])
+                computed += size
+            start = span.stop
+        packed = upload(np.array([computed]), self.device)
+        for share in (logp, reference_logp, packed):
+            if share is not None:
+                self.weights.sum_over_ranks(share)
+        return {**_measure(logp, objective), "packed_tokens": packed[0]}
 
-    def _micro_step(self, tree: Tree, at: Tensor, targets: Tensor, objective: Objective) -> Tensor:
-        head = self.model.head.at(self.config.temperature)
-        with torch.enable_grad():
+    def _micro_step(
+        self, batch: MicroBatch, targets: Tensor, objective: Objective
+    ) -> tuple[Tensor, int]:
+        """Returns the log-probs, and the tokens computed.
+
+        An empty micro-batch runs the model all the same, since other ranks wait for this one.
+        """
+        inputs = [row.inputs for row in batch.rows] or [np.zeros(1, np.int64)]
+        tree = Tree(inputs, self.device, multiple_of=ROW_BLOCK)
+        # The state at each response token's predecessor predicts it.
+        pairs = zip(tree.paths, batch.rows, strict=False)
+        predictors = [path[-len(row.sample.tokens) :] for path, row in pairs]
+        at = upload(np.concatenate([np.empty(0, np.int64), *predictors]), self.device)
+        if objective.reference_logp is not None:
+            objective.reference_logp.copy_(self._reference_logp(tree, at, targets))
+
+        recompute = recomputing(self.model, batch.cost > self.budget.without_recompute)
+        with recompute, torch.enable_grad():
             hidden = self.model(tree.tokens, tree.positions, tree).index_select(0, at)
-        states = hidden.detach()  # becomes its own gradient
-        totals = gradient_of(head.weight), gradient_of(head.bias)
-        logp = head_loss(states, head, targets, self.budget.head_chunk, objective, *totals)
-        hidden.backward(states)
-        return logp
+            states = hidden.detach()  # becomes its own gradient
+            head = self.model.head.at(self.config.temperature)
+            # A sharded head has no total of its own. Its gradient goes to FSDP through autograd.
+            loose = {
+                p: torch.zeros_like(p, dtype=torch.float32)
+                for p in (head.weight, head.bias)
+                if p is not None and p.requires_grad and gradient_of(p) is None
+            }
+            totals = [loose.get(p, gradient_of(p)) for p in (head.weight, head.bias)]  # type: ignore[arg-type]
+            logp = head_loss(states, head, targets, self.budget.head_chunk, objective, *totals)
+            torch.autograd.backward([hidden, *loose], [states, *loose.values()])
+        return logp, sum(tree.added[: len(batch.rows)])
 
     @torch.no_grad()
     def _reference_logp(self, tree: Tree, at: Tensor, targets: Tensor) -> Tensor:
         model = self.reference
         assert model is not None
-        with model.original.disable_adapter() if model is self.model else contextlib.nullcontext():
+        is_policy = model is self.weights.whole
+        with model.original.disable_adapter() if is_policy else contextlib.nullcontext():
             hidden = model(tree.tokens, tree.positions, tree)[at]
         head = model.head.at(self.config.temperature)
         return head_loss(hidden, head, targets, self.budget.head_chunk)

@@ -1,7 +1,10 @@
 """Cut a batch of groups into micro-batches. Only integers."""
 
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count, pairwise
 
 import numpy as np
 
@@ -42,7 +45,7 @@ def pack(groups: Sequence[PromptGroup], budget: int) -> list[MicroBatch]:
     batches = [MicroBatch([], 0)]
     for rows in sorted(runs, key=lambda run: _order(run[0])):
         last = batches[-1].rows[-1] if batches[-1].rows else None
-        costs = [_cost(a, b) for a, b in zip([last, *rows], rows, strict=False)]
+        costs = _costs(last, rows)
         if last and sum(costs) <= budget < batches[-1].cost + sum(costs):
             batches.append(MicroBatch([], 0))
             costs[0] = _cost(None, rows[0])
@@ -53,6 +56,30 @@ def pack(groups: Sequence[PromptGroup], budget: int) -> list[MicroBatch]:
             batches[-1].rows.append(row)
             batches[-1].cost += cost
     return batches
+
+
+def deal(groups: Sequence[PromptGroup], budget: int, ranks: int) -> list[MicroBatch]:
+    """Micro-batches for ranks that work in step: as many for each, and all of about one cost.
+
+    Some are empty if there are too few rows.
+    """
+    if ranks == 1:
+        return pack(groups, budget)
+    rows = pack(groups, sys.maxsize)[0].rows
+    costs = np.array(_costs(None, rows))
+    middles = (costs.cumsum() - costs / 2) / costs.sum()
+    for size in count(ranks * math.ceil(costs.sum() / (ranks * budget)), ranks):
+        cuts = middles.searchsorted(np.linspace(0, 1, size + 1))
+        if size >= len(rows):
+            cuts = np.arange(size + 1)
+        batches = [MicroBatch(rows[a:b], sum(_costs(None, rows[a:b]))) for a, b in pairwise(cuts)]
+        if all(batch.cost <= budget or len(batch.rows) == 1 for batch in batches):
+            break
+    return batches
+
+
+def _costs(previous: Row | None, rows: list[Row]) -> list[float]:
+    return [_cost(a, b) for a, b in zip([previous, *rows], rows, strict=False)]
 
 
 def _order(row: Row) -> bytes:

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from ngu.model.base import Model, gradient_of
+from ngu.model.base import Model, gradient_of, point_at
 
 ALIGNMENT = 64  # elements; BLAS libraries are faster on aligned outputs
 
@@ -16,23 +15,27 @@ ALIGNMENT = 64  # elements; BLAS libraries are faster on aligned outputs
 class Weights:
     """Takes a model whose trained parameters are fp32, keeps those, and casts the model's own."""
 
-    def __init__(self, model: Model, dtype: torch.dtype, lr: float) -> None:
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.parameters: list[Tensor] = list(trained.values())
-        self.masters = {name: parameter.data for name, parameter in trained.items()}
-        self.is_cast = dtype != torch.float32
+    rank, ranks = 0, 1
+    transient_bytes = 0  # what a step needs beside activations and logits
 
-        sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in self.parameters]
-        self.gradient = self.parameters[0].new_zeros(sum(sizes))  # flat; scratch between steps
-        starts = accumulate(sizes, initial=0)
-        for parameter, master, start in zip(self.parameters, self.masters.values(), starts):  # noqa: B905
-            master.grad = self.gradient[start : start + master.numel()].view_as(master)
-            parameter.data = master.to(dtype)
+    def __init__(self, model: Model, dtype: torch.dtype, lr: float) -> None:
+        self.whole = model  # the policy in `dtype`, up to date after each step
+        self.parameters = list(trained(model).values())
+        self.is_cast = dtype != torch.float32
+        self._optimize({name: p.data for name, p in trained(model).items()}, lr)
+        for parameter, master in zip(self.parameters, self.masters.values(), strict=True):
+            point_at(parameter, master.to(dtype))
             vars(parameter)["fp32_grad"] = master.grad
             parameter.register_post_accumulate_grad_hook(_collect)
 
-        self.optimizer = torch.optim.AdamW(self.masters.values(), lr, weight_decay=0, fused=True)
-        for master in self.masters.values():  # now, so that what memory is left can be shared out
+    def _optimize(self, masters: dict[str, Tensor], lr: float) -> None:
+        """Allocates everything now, so that what memory is left can be shared out."""
+        self.masters, tensors = masters, list(masters.values())
+        sizes = [-(-master.numel() // ALIGNMENT) * ALIGNMENT for master in tensors]
+        self.gradient = tensors[0].new_zeros(sum(sizes))  # flat; scratch between steps
+        self.optimizer = torch.optim.AdamW(tensors, lr, weight_decay=0, fused=True)
+        for master, span in zip(tensors, self.gradient.split(sizes), strict=True):
+            master.grad = span[: master.numel()].view_as(master)
             self.optimizer.state[master] = {
                 "step": master.new_zeros(()),
                 "exp_avg": torch.zeros_like(master),
@@ -42,14 +45,13 @@ class Weights:
     @torch.no_grad()
     def step(self, max_norm: float) -> float:
         """Apply the gradient, unless it is not finite. Returns its norm before clipping."""
-        masters = list(self.masters.values())
-        norm = torch.nn.utils.get_total_norm([m.grad for m in masters if m.grad is not None])
+        grads = [master.grad for master in self.masters.values() if master.grad is not None]
+        norm = self.sum_over_ranks(torch.nn.utils.get_total_norm(grads).square()).sqrt()
         if math.isfinite(value := norm.item()):
             # The fused optimiser divides by this as it reads, which saves a pass for clipping.
             vars(self.optimizer)["grad_scale"] = (norm / max_norm).clamp(min=1)
             self.optimizer.step()
-            if self.is_cast:
-                torch._foreach_copy_(self.parameters, masters)  # in place: CUDA graphs stay valid
+            self._refresh()
         return value
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
@@ -62,15 +64,35 @@ class Weights:
 
     @contextmanager
     def in_full_precision(self) -> Iterator[None]:
-        """Put the master weights into the model for a while, to save it."""
+        """Put the master weights into `whole` for a while, to save it."""
         cast = [parameter.data for parameter in self.parameters]
-        for parameter, master in zip(self.parameters, self.masters.values(), strict=True):
-            parameter.data = master
         try:
+            for parameter, master in zip(self.parameters, self._whole_masters(), strict=True):
+                point_at(parameter, master)
             yield
         finally:
             for parameter, data in zip(self.parameters, cast, strict=True):
-                parameter.data = data
+                point_at(parameter, data)
+
+    # `ShardedWeights` differs in these.
+
+    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def first_row(self, name: str) -> int:
+        """Where this rank's rows of a master start."""
+        return 0
+
+    def _whole_masters(self) -> Iterator[Tensor]:
+        return iter(self.masters.values())
+
+    def _refresh(self) -> None:
+        if self.is_cast:  # in place, so that CUDA graphs stay valid
+            torch._foreach_copy_(self.parameters, list(self.masters.values()))
+
+
+def trained(model: Model) -> dict[str, Tensor]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
 def _collect(parameter: Tensor) -> None:

@@ -41,9 +41,21 @@ class Model(nn.Module):
 
     path: str  # its name in the log
     shape: Shape
-    head: Head
     blocks: Sequence[nn.Module]  # the units of activation recomputation
     original: Any  # the transformers or peft model, which shares its weights and saves them
+
+    @property
+    def head(self) -> Head:
+        """As it is now: under FSDP its weight is whole only during a forward and backward pass."""
+        raise NotImplementedError
+
+
+def point_at(parameter: Tensor, data: Tensor) -> None:
+    """Give a parameter other memory, and with it the parts that it was merged from."""
+    parameter.data = data
+    if parts := getattr(parameter, "parts", None):
+        for part, view in zip(parts, data.split([len(part) for part in parts]), strict=True):
+            part.data = view
 
 
 def gradient_of(parameter: Tensor | None) -> Tensor | None:

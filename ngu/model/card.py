@@ -13,6 +13,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from ngu.config import Config
 from ngu.errors import NguError
 
 UNLIMITED_CONTEXT = 1 << 20
@@ -25,6 +26,10 @@ class Card:
     tokenizer: Any
     stop_tokens: frozenset[int]
     context: int  # the most tokens of prompt and completion together
+
+    def longest(self, config: Config, longest_prompt: int) -> int:
+        """The most tokens in any sequence of a run."""
+        return min(longest_prompt + config.max_new_tokens, self.context)
 
 
 def read_card(name: str) -> Card:

@@ -12,7 +12,7 @@ from ngu.kernels.norm import add_norm
 from ngu.kernels.paged_attention import Scores
 from ngu.kernels.rope import rope
 from ngu.kernels.swiglu import swiglu
-from ngu.model.base import Attention, Model, gradient_of
+from ngu.model.base import Attention, Model, gradient_of, point_at
 
 
 class FusedModel(Model):
@@ -32,15 +32,20 @@ class FusedModel(Model):
         self.layers = nn.ModuleList(Layer(layer, config) for layer in body.layers)
         self.norm = _merge(body.norm.weight)
         self.output = self.embedding if tied else _merge(original.lm_head.weight)
-        self.blocks, self.head = list(self.layers), Head(self.output)
+        self.blocks = list(self.layers)
         self.eps: float = config.rms_norm_eps
         self.frequencies: Tensor = body.rotary_emb.inv_freq.float()
         self.rope_gain: float = body.rotary_emb.attention_scaling
 
+    @property
+    def head(self) -> Head:
+        return Head(self.output)
+
     def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         angles = positions[:, None] * self.frequencies
         turns = torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope_gain
-        x, residual = _Embed.apply(tokens, self.embedding), None
+        embed = _Embed.apply if _adds_up(self.embedding) else F.embedding
+        x, residual = embed(tokens, self.embedding), None
         for layer in self.layers:
             x, residual = layer(x, residual, turns, attention)
         return add_norm(x, residual, self.norm, self.eps)[0]
@@ -84,20 +89,24 @@ class Linear(nn.Module):
         self.bias = None if parts[0].bias is None else _merge(*(part.bias for part in parts))
 
     def forward(self, x: Tensor) -> Tensor:
-        op = _Project.apply if torch.is_grad_enabled() else project
+        op = _Project.apply if _adds_up(self.weight) else project
         return op(x, self.weight, self.bias)
 
 
 def _merge(*parts: Tensor) -> nn.Parameter:
     """Join parameters along their rows, and make each a view of the result."""
-    merged = torch.cat([part.data for part in parts])
-    for part, view in zip(parts, merged.split([len(part) for part in parts]), strict=True):
-        part.data = view
-    return nn.Parameter(merged)
+    merged = nn.Parameter(torch.cat([part.data for part in parts]))
+    vars(merged)["parts"] = parts
+    point_at(merged, merged.data)
+    return merged
 
 
-# These two add their weight's gradient straight to its fp32 total. Autograd would first write it
-# out in full, once for each micro-batch.
+def _adds_up(weight: Tensor) -> bool:
+    """Whether to add its gradient straight to an fp32 total, as the two functions below do.
+
+    Autograd would first write it out in full, once for each micro-batch. FSDP needs just that.
+    """
+    return torch.is_grad_enabled() and gradient_of(weight) is not None
 
 
 class _Project(torch.autograd.Function):

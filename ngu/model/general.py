@@ -42,7 +42,7 @@ class GeneralModel(Model):
         self.original = original
         plain = original.get_base_model() if hasattr(original, "peft_config") else original
         self.blocks = [m for m in plain.modules() if isinstance(m, GradientCheckpointingLayer)]
-        self.head = _measure_head(plain)
+        self.scale, self.cap = _measure_head(plain)
         AttentionInterface.register("ngu", _attend)
         AttentionMaskInterface.register("ngu", _mask)
         if plain._can_set_attn_implementation():
@@ -50,6 +50,11 @@ class GeneralModel(Model):
         if plain.config.get_text_config()._attn_implementation != "ngu":
             raise TypeError(OWN_ATTENTION)
         vars(self)["plain"] = plain  # not a submodule: `original` holds its parameters
+
+    @property
+    def head(self) -> Head:
+        layer = vars(self)["plain"].get_output_embeddings()
+        return Head(layer.weight, layer.bias, self.scale, self.cap)
 
     def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """Run the whole model, but take the output layer's input and leave it no rows."""
@@ -75,7 +80,7 @@ class GeneralModel(Model):
 
 
 @torch.no_grad()
-def _measure_head(plain: Any) -> Head:
+def _measure_head(plain: Any) -> tuple[float, float | None]:
     """Find the logits' scale and soft cap, which each family names and applies in its own way."""
     layer = plain.get_output_embeddings()
     if not isinstance(layer, nn.Linear):
@@ -89,7 +94,7 @@ def _measure_head(plain: Any) -> Head:
     cap = logits[0, 1, 0].item() if reach < scale / 2 else None
     if logits.shape != raw.shape or not logits.allclose(to_logits_torch(raw, scale, cap), 1e-4):
         raise TypeError("it changes its logits by more than a scale and a soft cap")
-    return Head(layer.weight, layer.bias, scale, cap)
+    return scale, cap
 
 
 def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:

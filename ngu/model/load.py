@@ -16,7 +16,7 @@ from ngu.config import Config
 from ngu.errors import NguError
 from ngu.kernels.paged_attention import Scores
 from ngu.kernels.softmax import to_logits_torch
-from ngu.model.base import Model, Shape
+from ngu.model.base import Model, Shape, point_at
 from ngu.model.card import read_generation
 from ngu.model.fused import FusedModel
 from ngu.model.general import OWN_ATTENTION, GeneralModel, Mask
@@ -28,7 +28,8 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 
 def read_weights(source: str | Path, dtype: torch.dtype, device: torch.device) -> Any:
     try:
-        original, report = AutoModelForCausalLM.from_pretrained(
+        loader: Any = AutoModelForCausalLM
+        original, report = loader.from_pretrained(
             source,
             dtype=dtype,
             attn_implementation="eager",  # the only one with every feature of every model
@@ -49,12 +50,15 @@ def load_policy(
     """The model to train, with its trained parameters still in fp32."""
     if not config.lora_rank:
         return adopt(read_weights(checkpoint or config.model, torch.float32, device), longest)
-    # The adapter records this name, and must find its base from any working directory.
-    source = Path(config.model).resolve() if Path(config.model).exists() else config.model
-    adapted = _add_lora(config, read_weights(source, dtype, device))
+    adapted = _add_lora(config, read_weights(_base(config), dtype, device))
     if checkpoint:
         _restore_adapter(adapted, checkpoint)
     return adopt(adapted, longest)
+
+
+def _base(config: Config) -> str | Path:
+    """An adapter records this name, and must find its base from any working directory."""
+    return Path(config.model).resolve() if Path(config.model).exists() else config.model
 
 
 def _add_lora(config: Config, base: Any) -> Any:
@@ -94,11 +98,23 @@ def _restore_adapter(adapted: Any, checkpoint: Path) -> None:
 
     try:
         saved = load_file(checkpoint / "adapter_model.safetensors")
-        report = peft.set_peft_model_state_dict(adapted, saved)
+        report: Any = peft.set_peft_model_state_dict(adapted, saved)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise NguError(f"cannot load the adapter in {checkpoint}: {error}") from error
     if report.unexpected_keys or any("lora_" in name for name in report.missing_keys):
         raise NguError(f"the adapter in {checkpoint} was made for other layers")
+
+
+def load_copy(config: Config, dtype: torch.dtype, device: torch.device, longest: int) -> Model:
+    """A model with the policy's parameters, all in `dtype`, to copy trained values into."""
+    original = read_weights(_base(config), dtype, device)
+    if config.lora_rank:
+        original = _add_lora(config, original)
+    copy = adopt(original, longest)
+    for parameter in copy.parameters():
+        if parameter.requires_grad:
+            point_at(parameter, parameter.data.to(dtype))
+    return copy
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""A Python subprocess that can be killed at any moment and never outlives its owner.
+"""A guarded Python subprocess, with a connection to it.
 
 multiprocessing and its pools either fork, which is unsafe once CUDA has started, or run the
 user's `__main__` again, and none of them ends a stuck worker after its owner is killed.
@@ -8,14 +8,12 @@ import contextlib
 import importlib
 import json
 import os
-import signal
-import subprocess
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from ngu.rewards import guard
+from ngu.guard import Guarded, kill_tree
 
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
@@ -23,45 +21,24 @@ _BOOT = (
 )
 
 
-class Child:
+class Child(Guarded):
     """Runs `serve(connection)` on the main thread of a new interpreter."""
 
     def __init__(self, serve: Callable[[Connection], None], *shared_fds: int) -> None:
         self.connection, theirs = Pipe()
         path = [*map(str, sys.path), str(Path(__file__).parents[2])]
         arguments = [serve.__module__, serve.__name__, str(theirs.fileno()), json.dumps(path)]
-        # Sessions of their own keep the terminal's Ctrl-C away from both processes.
         with theirs:
-            self._process = subprocess.Popen(
+            super().__init__(
                 [sys.executable, "-P", "-u", "-c", _BOOT, *arguments],
-                stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), *shared_fds),
-                start_new_session=True,
                 env={"OMP_NUM_THREADS": "1", **os.environ},  # the cores are the trainer's
             )
-        self._guard = subprocess.Popen(
-            [sys.executable, "-P", guard.__file__, str(self._process.pid)],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def kill(self) -> None:
-        """End the child and its descendants. Any thread may call this."""
-        if self._guard.returncode is None:  # once closed, the pid may be another process's
-            guard.kill_tree(self._process.pid)
 
     def close(self) -> str:
-        """Kill the child, free what it held, and say how it ended."""
-        self.kill()
-        self._guard.kill()
-        self._guard.communicate()
+        ending = super().close()
         self.connection.close()
-        code = self._process.wait()
-        return f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
+        return ending
 
 
 def _main() -> None:
@@ -71,4 +48,4 @@ def _main() -> None:
     connection = Connection(int(fd))
     with contextlib.suppress(EOFError, ConnectionError):
         getattr(importlib.import_module(module), name)(connection)
-    guard.kill_tree(os.getpid())
+    kill_tree(os.getpid())

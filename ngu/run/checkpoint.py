@@ -1,8 +1,8 @@
 """Checkpoints: a transformers (or peft) folder, with what resuming needs in a folder inside it.
 
-    checkpoint-STEP/                     fp32 weights, config and tokenizer
-        resume/optimizer.safetensors     AdamW's state
-        resume/state.safetensors         `json`: the loop and the sampler;  `cache`: live KV pages
+    checkpoint-STEP/                        fp32 weights, config and tokenizer
+        resume/optimizer-RANK.safetensors   that rank's rows of AdamW's state
+        resume/state.safetensors            `json`: the loop and the sampler; `cache`: live KV
 
 A checkpoint gets its name only once it is whole and on the disk. Nothing in it is pickled.
 """
@@ -26,7 +26,7 @@ from ngu.learner.learner import Learner
 from ngu.model.load import read_weights
 
 FORMAT = 1
-OPTIMIZER, STATE = "resume/optimizer.safetensors", "resume/state.safetensors"
+STATE = "resume/state.safetensors"
 SCRATCH = ".partial"
 
 
@@ -48,9 +48,7 @@ def save_checkpoint(
         if target.exists():  # the same weights, later in the next batch
             _publish(scratch / STATE, target / STATE)
         else:
-            save_file(learner.weights.optimizer_tensors(), scratch / OPTIMIZER)
-            with learner.weights.in_full_precision():
-                learner.model.original.save_pretrained(scratch)
+            learner.save(scratch.resolve())
             tokenizer.save_pretrained(scratch)
             _publish(scratch, target)
     return target
@@ -75,9 +73,7 @@ def read_state(checkpoint: Path) -> tuple[dict[str, Any], Tensor]:
 
 def restore_optimizer(checkpoint: Path, learner: Learner) -> None:
     try:
-        with safe_open(checkpoint / OPTIMIZER, "pt") as file:
-            for name, tensor in learner.weights.optimizer_tensors().items():
-                tensor.copy_(file.get_tensor(name))
+        learner.restore(checkpoint.resolve())
     except (OSError, SafetensorError) as error:
         raise NguError(_damaged(checkpoint, error)) from error
 

@@ -15,6 +15,7 @@ from ngu.config import Config
 from ngu.errors import NguError
 
 FORMAT = 1  # of the logs; config.toml starts with it
+WORKER_LOGS = "vllm-*.log"  # all that a failed start-up leaves
 JOURNALS = ("metrics", "rounds", "samples")
 
 
@@ -43,7 +44,7 @@ def claim(config: Config) -> Iterator[Path]:
             raise NguError(f"another run is using {folder}") from None
         except OSError:  # some network file systems have no locks
             pass
-        if not config.resume and any(folder.iterdir()):
+        if not config.resume and any(not path.match(WORKER_LOGS) for path in folder.iterdir()):
             raise NguError(f"{folder} already exists. Add --resume, or choose another --out")
         yield folder
     finally:

@@ -14,6 +14,7 @@ from ngu.run.display import Display
 from ngu.run.folder import Logs
 from ngu.run.trackers import Trackers
 from ngu.state import State
+from ngu.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +50,9 @@ class Record:
     def round(
         self, problem: Problem, round_: Round, scores: Scores, verdict: Verdict[Sample]
     ) -> None:
-        state, tally = self.state, self.state.since_step
+        state, tally = self.state, self.state.batch.tally
         line: dict[str, Any] = {
-            "step": state.version + 1,
+            "step": state.target + 1,
             "chain": round_.chain,
             "prompt": problem.row,
             "round": round_.number,
@@ -74,12 +75,12 @@ class Record:
         if tally.rounds % self.config.outstanding_rounds == 0 and (hint := tally.plateau()):
             self.warn("plateau", hint)
         self.display.status(
-            f"step {state.version + 1}: {len(state.batch.groups)} groups from {tally.rounds} rounds"
+            f"step {state.target + 1}: {len(state.batch.groups)} groups from {tally.rounds} rounds"
         )
 
     def completions(self, problem: Problem, texts: list[str], scores: Scores) -> None:
         line = {
-            "step": self.state.version + 1,
+            "step": self.state.target + 1,
             "prompt": problem.prompt,
             "answer": problem.answer,
             "completions": texts,
@@ -87,7 +88,7 @@ class Record:
         }
         self.logs.write("samples", line)
 
-    def step(self, learner_metrics: dict[str, float]) -> None:
+    def step(self, tally: Tally, learner_metrics: dict[str, float]) -> None:
         state, wall_s = self.state, self.wall_s(time.monotonic())
         last_s, last_tokens = self._last_step
         self._last_step = (wall_s, state.sampled_tokens)
@@ -97,7 +98,7 @@ class Record:
             "sampled_tokens": state.sampled_tokens,
             "trained_tokens": state.trained_tokens,
             "tokens_per_s": (state.sampled_tokens - last_tokens) / (wall_s - last_s),
-            **state.since_step.metrics(),
+            **tally.metrics(),
             **learner_metrics,
         }
         self.logs.write("metrics", metrics)

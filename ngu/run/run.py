@@ -3,16 +3,17 @@
 import concurrent.futures
 import logging
 import time
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ngu.config import Config
 from ngu.errors import NguError
 from ngu.problem import Problem
 from ngu.rewards import Scorer, Scores
-from ngu.rollout import Round
+from ngu.rollout import Round, Sampler
 from ngu.run.record import Record
 from ngu.run.signals import StopRequest
 from ngu.state import State
@@ -20,9 +21,9 @@ from ngu.state import State
 if TYPE_CHECKING:  # these take seconds to import, which --help and a bad flag should not wait for
     from ngu.data import Data
     from ngu.learner.learner import Learner
-    from ngu.sampler.embedded import EmbeddedSampler
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass
@@ -32,11 +33,12 @@ class Run:
     data: "Data"
     tokenizer: Any
     scorer: Scorer
-    sampler: "EmbeddedSampler"
+    sampler: Sampler
     learner: "Learner"
     state: State
     record: Record
     stop: StopRequest
+    thread: ThreadPoolExecutor
 
     def texts(self, round_: Round) -> list[str]:
         tokens = [sample.tokens for sample in round_.samples]
@@ -45,6 +47,14 @@ class Run:
     def score(self, problem: Problem, round_: Round) -> Future[Scores]:
         tokens = [sample.tokens for sample in round_.samples]
         return self.scorer.submit(problem, self.texts(round_), tokens, round_.version)
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        """Run `work` on a thread if the sampler can go on meanwhile, and else at once."""
+        if self.sampler.overlaps:
+            return self.thread.submit(work)
+        future: Future[T] = Future()
+        future.set_result(work())
+        return future
 
     def wait_for(self, future: Future[Scores]) -> Scores:
         while not future.done():

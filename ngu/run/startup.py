@@ -1,8 +1,10 @@
 """Start or resume a run. Everything that can be refused without weights is refused first."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 from ngu.config import Config, flag
 from ngu.errors import NguError
 from ngu.rewards import Scorer
+from ngu.rollout import Sampler
 from ngu.run.display import Display
 from ngu.run.folder import Logs, claim
 from ngu.run.record import Record
@@ -22,7 +25,9 @@ from ngu.state import State
 if TYPE_CHECKING:
     from ngu.data import Data
     from ngu.data.problems import Problems
+    from ngu.learner.learner import Learner
     from ngu.model.card import Card
+    from ngu.ranks.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +37,14 @@ FREE_ON_RESUME = {
     *("out", "resume", "steps", "data", "eval_data", "reward", "reward_timeout_s"),
     *("reward_workers", "reward_overlap", "sampler", "device", "dtype", "micro_batch_tokens"),
     *("cache_tokens", "eval_every", "save_every", "keep_checkpoints", "tensorboard"),
-    "wandb_project",
+    *("wandb_project", "vllm_gpus", "vllm_urls", "vllm_program", "vllm_args", "sync_address"),
+    "worker_timeout_s",
 }
 
 
 def dry_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any) -> None:
+    if int(os.environ.get("RANK", 0)):
+        return
     _substitute(config, dataset, reward_funcs, eval_dataset)
     with Display() as display, Scorer(config, reward_funcs) as scorer:
         card, data = _read_inputs(config, scorer, dataset, eval_dataset)
@@ -47,7 +55,27 @@ def dry_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any) 
 
 
 @contextmanager
-def open_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any) -> Iterator[Run]:
+def open_run(config: Config, *objects: Any) -> Iterator[Run | None]:
+    """Under torchrun, all ranks but the first serve that one in here, and then get None."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        with _open(config, None, *objects) as run:
+            yield run
+        return
+    from ngu.ranks.team import join
+
+    with join() as team:
+        if int(os.environ["RANK"]):
+            team.follow()
+            yield None
+        else:
+            with _open(config, team, *objects) as run:
+                yield run
+
+
+@contextmanager
+def _open(
+    config: Config, team: "Team | None", dataset: Any, reward_funcs: Any, eval_dataset: Any
+) -> Iterator[Run]:
     check_trackers(config)
     config = _substitute(config, dataset, reward_funcs, eval_dataset)
     with ExitStack() as stack:
@@ -57,21 +85,22 @@ def open_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any)
         card, data = _read_inputs(config, scorer, dataset, eval_dataset)
         config = replace(config, out=str(folder))
 
-        from ngu.engine import load_engine
         from ngu.run import checkpoint
 
         newest = next(reversed(checkpoint.checkpoints(folder)), None)
         if newest:
             saved, cache = checkpoint.read_state(newest)
             _check_resumable(config, saved, data, scorer, newest)
-        engine = load_engine(config, card, data.longest_prompt, newest)
 
         state, sizes, first_step = State(), {}, 0
         if newest:
-            checkpoint.restore_optimizer(newest, engine.learner)
-            engine.sampler.restore(saved["sampler"], cache)
             state, sizes = State.restore(saved.pop("loop")), saved["logs"]
             first_step = state.version + 1
+        inputs = (config, card, data.longest_prompt, newest)
+        sampler, learner = _start_engine(stack, team, state.version, *inputs)
+        if newest:
+            checkpoint.restore_optimizer(newest, learner)
+            sampler.restore(saved["sampler"], cache, state.version)
             del cache
         log.info(f"Resuming from {newest}." if newest else f"Writing to {folder}.")
 
@@ -82,7 +111,7 @@ def open_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any)
         if state.next_chain:  # the clock stood still while the run was stopped
             record.start_clock(saved["clock"]["wall_s"])
             stopped_s = time.monotonic() - saved["clock"]["saved_s"]
-            for round_ in (*engine.sampler.rounds, *(round_ for _, round_ in state.scoring)):
+            for round_ in (*sampler.rounds, *(round_ for _, round_ in state.scoring)):
                 round_.shift(stopped_s)
         yield Run(
             config=config,
@@ -90,12 +119,40 @@ def open_run(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: Any)
             data=data,
             tokenizer=card.tokenizer,
             scorer=scorer,
-            sampler=engine.sampler,
-            learner=engine.learner,
+            sampler=sampler,
+            learner=learner,
             state=state,
             record=record,
             stop=stack.enter_context(StopRequest()),
+            thread=stack.enter_context(ThreadPoolExecutor(1, "learner")),
         )
+
+
+def _start_engine(
+    stack: ExitStack,
+    team: "Team | None",
+    version: int,
+    config: Config,
+    card: "Card",
+    longest_prompt: int,
+    checkpoint: Path | None,
+) -> tuple[Sampler, "Learner"]:
+    from ngu.engine import load_engine
+    from ngu.ranks.engine import load_team_engine
+
+    inputs = (config, card, longest_prompt, checkpoint)
+    if config.sampler == "vllm":  # they start up while the learner loads
+        from ngu.workers.servers import start_workers
+
+        workers = stack.enter_context(start_workers(config, card.longest(config, longest_prompt)))
+    engine = load_team_engine(team, *inputs) if team else load_engine(*inputs)
+    if engine.sampler:
+        return engine.sampler, engine.learner
+    from ngu.workers.sampler import VllmSampler
+
+    sampler = stack.enter_context(closing(VllmSampler(config, card, workers, engine.learner)))
+    sampler.start(version, card.longest(config, longest_prompt))
+    return sampler, engine.learner
 
 
 @contextmanager

@@ -38,6 +38,8 @@ class Pace:
 class EmbeddedSampler:
     """Each call of `turn` draws a few more tokens for every running sequence."""
 
+    overlaps = False
+
     def __init__(
         self,
         model: Model,
@@ -132,7 +134,6 @@ class EmbeddedSampler:
             return vars(s) | {"round": places[s.round], "sample": s.round.samples.index(s.sample)}
 
         return {
-            "version": self.version,
             "page_size": scheduler.pages.size,
             "rounds": [dataclasses.asdict(round_) for round_ in places],
             "running": [describe(s) for s in scheduler.running],
@@ -140,7 +141,10 @@ class EmbeddedSampler:
             "prefixes": [[page, *key] for key, page in scheduler.pages.prefixes.items()],
         }, cache
 
-    def restore(self, state: dict[str, Any], cache: Tensor) -> None:
+    def restore(self, state: dict[str, Any], cache: Tensor, version: int) -> None:
+        self.version = version
+        if "running" not in state:  # another kind of sampler saved it
+            return
         scheduler, pages = self.scheduler, self.scheduler.pages
         rounds = [Round.restore(saved) for saved in state["rounds"]]
 
@@ -148,7 +152,6 @@ class EmbeddedSampler:
             round_ = rounds[saved["round"]]
             return Sequence(**saved | {"round": round_, "sample": round_.samples[saved["sample"]]})
 
-        self.version = state["version"]
         scheduler.running += map(rebuild, state["running"])
         scheduler.waiting += map(rebuild, state["waiting"])
         scheduler.unfinished.update(s.round for s in (*scheduler.running, *scheduler.waiting))

@@ -51,6 +51,11 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.unfinished: Counter[Round] = Counter()
 
+    def add(self, round_: Round) -> None:
+        limit = min(self.limits.new_tokens, self.limits.context - len(round_.prompt))
+        self.waiting += [Sequence(round_, sample, limit) for sample in round_.samples]
+        self.unfinished[round_] = len(round_.samples)
+
     def plan(
         self, source: Source, version: int, steps: int
     ) -> tuple[list[Prefill], list[Sequence]]:
@@ -139,9 +144,7 @@ class Scheduler:
 
     def _pull(self, source: Source) -> bool:
         if round_ := source():
-            limit = min(self.limits.new_tokens, self.limits.context - len(round_.prompt))
-            self.waiting += [Sequence(round_, sample, limit) for sample in round_.samples]
-            self.unfinished[round_] = len(round_.samples)
+            self.add(round_)
         return round_ is not None
 
     def _set_aside(self) -> None:

@@ -4,10 +4,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ngu.batch import PromptGroup
+from ngu.chain import Group, Scored
 from ngu.kernels.paged_attention import Scores
-from ngu.learner.packing import pack
+from ngu.learner.packing import deal, pack
 from ngu.model import tree as tree_module
 from ngu.model.tree import Tree
+from ngu.rollout import Sample
 from tests.kernels.compare import assert_same_op
 from tests.learner.test_learner import group
 
@@ -65,3 +68,22 @@ def test_varlen_layout_means_what_the_mask_means(window, monkeypatch):
         q,
         kv,
     )
+
+
+@pytest.mark.parametrize(("ranks", "budget"), [(2, 10**6), (3, 150), (8, 60), (64, 60), (2, 5)])
+def test_ranks_get_as_many_micro_batches_of_about_one_cost(ranks, budget):
+    rng = np.random.default_rng(ranks)
+
+    def member():
+        return Scored(Sample(0, rng.integers(99, size=rng.integers(1, 30)).tolist()), 0, 0)
+
+    groups = [
+        PromptGroup([i] * 5, Group(tuple(member() for _ in range(2 + i)), 0, "no_rescale"))
+        for i in range(8)
+    ]
+    batches = deal(groups, budget, ranks)
+    assert len(batches) % ranks == 0
+    assert sorted(row.place for batch in batches for row in batch.rows) == list(range(44))
+    assert all(batch.cost <= budget or len(batch.rows) == 1 for batch in batches)
+    costs = [batch.cost for batch in batches]
+    assert max(costs) - min(costs) <= 2 * 1.1 * 34  # a row at either end

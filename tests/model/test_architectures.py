@@ -12,6 +12,7 @@ from ngu.config import Config
 from ngu.engine import build_engine
 from ngu.errors import NguError
 from ngu.learner.learner import Budget
+from ngu.learner.weights import Weights
 from ngu.model.card import Card
 from ngu.model.load import adopt
 from ngu.model.tree import Tree
@@ -68,7 +69,8 @@ def engine_for(model, dtype=torch.float32, new_tokens=12, reference=None, **sett
         cache_tokens=1024,
         **settings,
     )
-    return build_engine(config, Card(None, frozenset(), 512), 20, model, reference, dtype)
+    weights = Weights(model, dtype, config.lr)
+    return build_engine(config, Card(None, frozenset(), 512), 20, model, reference, weights)
 
 
 def draw(engine, lengths=(20, 3)):

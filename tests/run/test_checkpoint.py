@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ngu import NguError
 from ngu.errors import Interrupted
+from ngu.learner import storage
 from ngu.run import checkpoint
 from ngu.run.cli import parse
 from ngu.train import train
@@ -31,7 +32,8 @@ def history(folder):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"staleness": 0}, {"staleness": 1, "kl": 0.1}, {"staleness": 3, "dtype": "bfloat16"}]
+    "settings",
+    [{"staleness": 0}, {"staleness": 1, "kl": 0.1}, {"staleness": 3, "dtype": "bfloat16"}],
 )
 def test_pitfall_35_six_steps_equal_three_and_three(lab, settings):
     lab.train(steps=6, out=lab.root / "unbroken", **settings)
@@ -68,13 +70,19 @@ def test_after_a_crash_every_log_holds_each_step_once(lab):
     assert audit(lab.out)["contrast"] == 24
     board = EventAccumulator(str(lab.out / "tensorboard")).Reload()
     assert [event.step for event in board.Scalars("reward")] == [1, 2, 3, 4, 5, 6]
-    assert [path.name for path in checkpoint.checkpoints(lab.out)] == ["checkpoint-4", "checkpoint-6"]
+    assert [path.name for path in checkpoint.checkpoints(lab.out)] == [
+        "checkpoint-4",
+        "checkpoint-6",
+    ]
 
 
 def test_resuming_refuses_other_data_rewards_or_settings_and_loses_nothing(lab):
     lab.train(steps=2)
     before = history(lab.out)
-    for path, old, new, what in [(lab.data, "7+1", "7+2", "data"), (lab.reward, ":2", ":1", "rewards")]:
+    for path, old, new, what in [
+        (lab.data, "7+1", "7+2", "data"),
+        (lab.reward, ":2", ":1", "rewards"),
+    ]:
         text = path.read_text()
         path.write_text(text.replace(old, new))
         with pytest.raises(NguError, match=f"the {what} changed"):
@@ -102,10 +110,10 @@ def test_pitfall_36_a_full_disk_leaves_the_earlier_checkpoint(lab):
     assert lab.train(steps=2, keep_checkpoints=1, resume=True).name == "checkpoint-2"
 
 
-@pytest.mark.parametrize("name", [checkpoint.STATE, checkpoint.OPTIMIZER])
+@pytest.mark.parametrize("name", [checkpoint.STATE, storage.OPTIMIZER.format(0)])
 def test_a_damaged_checkpoint_is_named(lab, name):
     os.truncate(lab.train(steps=1) / name, 100)
-    with pytest.raises(NguError, match="cannot resume from .*checkpoint-1"):
+    with pytest.raises(NguError, match=r"cannot resume from .*checkpoint-1"):
         lab.train(resume=True)
 
 

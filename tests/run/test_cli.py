@@ -75,7 +75,9 @@ def test_a_dry_run_needs_no_weights_and_one_row_in_any_locale(lab):
     (model / "model.safetensors").unlink()
     lab.data.write_text('{"prompt": "1+1=", "answer": "\\u00e9\\u001b[2J"}')
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    text = lab.start(ascii_only, model=model, dry_run=True, eval_every=9).communicate(timeout=100)[0]
+    text = lab.start(ascii_only, model=model, dry_run=True, eval_every=9).communicate(timeout=100)[
+        0
+    ]
     assert "1 prompts to train on" in text and "1+1=" in text
     assert r"Gold answer: \xe9\x1b[2J" in text
     assert not lab.out.exists()
@@ -104,7 +106,7 @@ def test_a_run_folder_is_never_overwritten_or_shared(lab):
         with pytest.raises(NguError, match="another run is using"):
             lab.train(resume=True)
 
-    lab.after("learn", intrude)
+    lab.after("finish_step", intrude)
     lab.train(steps=1)
     before = {path: path.stat().st_mtime_ns for path in lab.out.rglob("*")}
     time.sleep(0.01)

@@ -182,7 +182,7 @@ def test_snapshots_and_evaluations_change_nothing(pace, stop_at, device):
         if interruption == "resume":
             state, cache = sampler.snapshot()
             sampler = make(tiny.model(seed=1), pace, device, cache=300)
-            sampler.restore(json.loads(json.dumps(state)), cache)
+            sampler.restore(json.loads(json.dumps(state)), cache, 1)
         finished += drain(sampler, source)
         return [(r.chain, r.version, [vars(s) for s in r.samples]) for r in finished]
 
@@ -195,7 +195,7 @@ def test_a_snapshot_opens_on_other_hardware(other):
     sampler = make(original, EAGER)
     finished = [r for _ in range(6) for r in sampler.turn(source)]
     moved = make(original, other, cache=96)
-    moved.restore(*sampler.snapshot())
+    moved.restore(*sampler.snapshot(), 0)
     finished += drain(moved, source)
     assert tokens_of(finished) == tokens_of(drain(make(original, EAGER), requests()))
 

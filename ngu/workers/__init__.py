@@ -1,0 +1,8 @@
+"""vLLM workers. The trainer talks to them over HTTP and never imports vLLM."""
+
+
+def register() -> None:
+    """vLLM calls this entry point in each of its processes, so it imports as little as it can."""
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+    WeightTransferEngineFactory.register_engine("ngu", "ngu.workers.receiver", "Receiver")

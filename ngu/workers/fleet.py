@@ -1,0 +1,144 @@
+"""Keep workers in service: bring them up, send them weights, and notice when they fail.
+
+    starting -> reachable -> (sync, log-prob check) -> serving -> (a failure) -> starting
+
+Everything here runs on the driver's event loop.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable
+
+import torch
+
+from ngu.batch import PromptGroup
+from ngu.chain import Group, Scored
+from ngu.config import Config
+from ngu.errors import NguError
+from ngu.learner.learner import Learner
+from ngu.model.card import Card
+from ngu.rollout import Round, Sample
+from ngu.workers.client import WorkerError
+from ngu.workers.servers import Worker
+from ngu.workers.sync import Sync
+
+log = logging.getLogger(__name__)
+
+WATCH_S = 1.0
+START_S = 1800  # a server may have to download and compile a model
+MOST_STARTS = 4
+TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 0.15}  # of the mean log-prob gap
+PROBE_TOKENS = 16
+
+
+class Fleet:
+    def __init__(self, config: Config, card: Card, workers: list[Worker], learner: Learner) -> None:
+        self.config, self.card, self.workers, self.learner = config, card, workers, learner
+        self.sync = Sync(config, learner.weights.whole)
+        self.label = f"ngu-{secrets.token_hex(4)}-"  # then the version
+        self.syncing, self.longest = False, 0
+
+    async def start(self, version: int, longest: int) -> None:
+        self.longest = longest
+        log.info(f"Waiting for {len(self.workers)} vLLM worker{'s' * (len(self.workers) > 1)}.")
+        await asyncio.gather(*map(self._wait_for, self.workers))
+        await self.publish(version)
+        for worker in self.workers:
+            if not worker.serving:
+                raise NguError(f"{worker} cannot serve: {worker.cause}")
+
+    async def publish(self, version: int) -> None:
+        """Sync all that answer. A failure here only takes a worker out of service."""
+        workers = [worker for worker in self.workers if worker.reachable]
+        self.syncing = True
+        failures = await self.sync.send(workers, f"{self.label}{version}")
+        for worker in workers:
+            worker.progress_s = time.monotonic()
+            if worker in failures:
+                self.drop(worker, failures[worker])
+            elif worker.reachable and not worker.serving:
+                await self._admit(worker)
+        self.syncing = False
+
+    def generate(self, worker: Worker, round_: Round, most: int) -> Awaitable[None]:
+        limit = min(most, self.card.context - len(round_.prompt))
+        settings = (self.config.temperature, self.card.stop_tokens, self.label)
+        return worker.client.generate(round_, limit, *settings)
+
+    def drop(self, worker: Worker, cause: str) -> None:
+        """Cancelling its tasks gives their rounds back."""
+        if not worker.reachable:
+            return
+        if worker.serving:
+            log.warning(f"{worker} is out of service: {cause}")
+        worker.serving, worker.reachable, worker.cause = False, False, cause
+        for task in worker.tasks:
+            task.cancel()
+        if worker.server:
+            worker.server.process.kill()  # it may be hung, and `watch` starts it again
+
+    async def watch(self, worker: Worker) -> None:
+        count = 0.0
+        while True:
+            await asyncio.sleep(WATCH_S)
+            if not worker.reachable:
+                server = worker.server
+                if server and not server.process.alive and server.starts < MOST_STARTS:
+                    server.close()
+                    server.start()
+                await self._knock(worker)
+            elif worker.serving and not self.syncing:
+                try:
+                    before, count = count, await worker.client.progress()
+                    if count != before or not worker.tasks:
+                        worker.progress_s = time.monotonic()
+                    if time.monotonic() - worker.progress_s > self.config.worker_timeout_s:
+                        raise WorkerError(f"no token in {self.config.worker_timeout_s:g} s")
+                except WorkerError as error:
+                    if not self.syncing:  # which may have held it up, and will judge it
+                        self.drop(worker, str(error))
+
+    async def _knock(self, worker: Worker) -> str | None:
+        """Returns what is wrong. Unlike /health, this route needs an answer from the engine."""
+        try:
+            await worker.client.get("/is_paused", "is_paused")
+        except WorkerError as error:
+            return str(error)
+        worker.reachable = True
+        return None
+
+    async def _wait_for(self, worker: Worker) -> None:
+        server = worker.server
+        deadline = time.monotonic() + (START_S if server else self.config.worker_timeout_s)
+        while error := await self._knock(worker):
+            if server and not server.process.alive:
+                raise NguError(f"{worker} ended with {server.close()}. {server.last_words()}")
+            if "answered 404" in error:
+                raise NguError(f"{worker} has no control routes: set VLLM_SERVER_DEV_MODE=1 for it")
+            if time.monotonic() > deadline:
+                raise NguError(f"{worker} does not answer: {error}")
+            await asyncio.sleep(0.2)
+
+    async def _admit(self, worker: Worker) -> None:
+        """Raw log-probs, a leaked top-k or a weight that did not load would all show as a gap."""
+        prompt = self.card.tokenizer.encode("1 + 1 =")[: max(self.longest // 2, 1)]
+        probe = Round(0, 0, prompt, [Sample(0) for _ in range(self.config.samples_per_round)])
+        tokens = min(PROBE_TOKENS, self.longest - len(prompt))
+        try:
+            context = (await worker.client.get("/v1/models", "data"))[0]["max_model_len"]
+            if context < self.longest:
+                raise WorkerError(f"this run needs --max-model-len {self.longest}, not {context}")
+            await worker.client.progress()
+            async with asyncio.timeout(self.config.worker_timeout_s):
+                await self.generate(worker, probe, tokens)
+        except (WorkerError, TimeoutError) as error:
+            return self.drop(worker, str(error) or "it generates nothing")
+        group = Group(tuple(Scored(sample, 0.0, 0) for sample in probe.samples), 0.0, "no_rescale")
+        gap = await asyncio.to_thread(self.learner.logp_gap, [PromptGroup(prompt, group)])
+        if not gap <= TOLERANCE[self.sync.model.head.weight.dtype]:
+            advice = "It needs the same model and dtype, and --logprobs-mode processed_logprobs"
+            return self.drop(worker, f"its log-probs are {gap:.2g} from the learner's. {advice}")
+        log.info(f"{worker} is serving. Its log-probs are {gap:.1g} from the learner's.")
+        worker.serving, worker.progress_s = worker.reachable, time.monotonic()

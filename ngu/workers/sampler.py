@@ -1,0 +1,149 @@
+"""The sampler that drives vLLM workers, from an event loop on a thread of its own."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ngu.config import Config
+from ngu.errors import NguError
+from ngu.learner.learner import Learner
+from ngu.model.card import Card
+from ngu.rollout import Round, Source
+from ngu.workers.client import WorkerError
+from ngu.workers.fleet import Fleet
+from ngu.workers.servers import Worker
+
+ROWS = 512  # sequences on one worker at a time
+TURN_S = 0.005  # the longest that a turn waits for a round, and that a request waits to be seen
+
+
+@dataclass
+class Lane:
+    """One caller's rounds: training's, or an evaluation's."""
+
+    source: Source = lambda: None
+    pulled: dict[Round, None] = field(default_factory=dict)  # an ordered set
+    returned: deque[Round] = field(default_factory=deque)  # from failed workers; these go first
+    finished: queue.SimpleQueue[Round] = field(default_factory=queue.SimpleQueue)
+
+
+class VllmSampler:
+    overlaps = True
+
+    def __init__(self, config: Config, card: Card, workers: list[Worker], learner: Learner) -> None:
+        self.config, self.lane = config, Lane()
+        self.fleet = Fleet(config, card, workers, learner)
+        self._loop, self._wake = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="driver", daemon=True)
+        self._thread.start()
+
+    def start(self, version: int, longest: int) -> None:
+        self._submit(self.fleet.start(version, longest)).result()
+        self._driving = self._submit(self._drive())
+
+    @property
+    def rounds(self) -> list[Round]:
+        return list(self.lane.pulled)
+
+    def turn(self, source: Source) -> list[Round]:
+        """Workers go on pulling from `source` between turns."""
+        lane, finished = self.lane, []
+        lane.source = source
+        self._loop.call_soon_threadsafe(self._wake.set)
+        with suppress(queue.Empty):
+            finished.append(lane.finished.get(timeout=TURN_S))
+            while True:
+                finished.append(lane.finished.get_nowait())
+        for round_ in finished:
+            del lane.pulled[round_]
+        if not finished and self._driving.done():
+            self._driving.result()  # raises
+        return finished
+
+    @contextmanager
+    def new_weights(self, version: int) -> Iterator[None]:
+        yield
+        self._submit(self.fleet.publish(version)).result()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        lane, self.lane = self.lane, Lane()
+        try:
+            yield
+        finally:
+            self.lane = lane
+
+    def snapshot(self) -> tuple[dict[str, Any], Tensor]:
+        return {}, torch.empty(0)  # so every outstanding round is requested again, once
+
+    def restore(self, state: dict[str, Any], cache: Tensor, version: int) -> None:
+        """`start` has sent that version, and workers take up no unfinished rounds."""
+
+    def close(self) -> None:
+        self._submit(self._stop()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _submit(self, work: Coroutine[Any, Any, None]) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    # On the event loop.
+
+    async def _drive(self) -> None:
+        await asyncio.gather(self._feed(), *map(self.fleet.watch, self.fleet.workers))
+
+    async def _feed(self) -> None:
+        """Each round goes to the worker that has the fewest, so a slow one holds nobody up."""
+        while True:
+            lane, workers = self.lane, self.fleet.workers
+            serving = [worker for worker in workers if worker.serving]
+            if not serving and not self.fleet.syncing:
+                causes = "; ".join(f"{worker}: {worker.cause}" for worker in workers)
+                raise NguError(f"no vLLM worker is left. {causes}")
+            while serving:
+                worker = min(serving, key=lambda worker: len(worker.tasks))
+                if len(worker.tasks) * self.config.samples_per_round >= ROWS:
+                    break
+                if not (round_ := lane.returned.popleft() if lane.returned else lane.source()):
+                    break
+                lane.pulled[round_] = None
+                round_.worker, round_.started_s = worker.number, time.monotonic()
+                work = self.fleet.generate(worker, round_, self.config.max_new_tokens)
+                worker.tasks.add(task := asyncio.ensure_future(work))
+                task.add_done_callback(partial(self._settle, worker, lane, round_))
+            self._wake.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TURN_S):
+                    await self._wake.wait()
+
+    def _settle(self, worker: Worker, lane: Lane, round_: Round, task: asyncio.Task[None]) -> None:
+        worker.tasks.remove(task)
+        if task.cancelled():
+            lane.returned.append(round_)
+        elif error := task.exception():
+            lane.returned.append(round_)
+            self.fleet.drop(worker, str(error) if isinstance(error, WorkerError) else repr(error))
+        else:
+            round_.finished_s = worker.progress_s = time.monotonic()
+            lane.finished.put(round_)
+        self._wake.set()
+
+    async def _stop(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(worker.client.close() for worker in self.fleet.workers))
+        self.fleet.sync.close()

@@ -1,0 +1,250 @@
+"""Training through real vLLM servers. Run these with `make test-vllm`."""
+
+import json
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from ngu import NguError
+from ngu.errors import Interrupted
+from ngu.learner.learner import Learner
+from ngu.model.tree import Tree
+from ngu.workers import channel
+from tests import runs, tiny
+from tests.audit import audit
+from tests.scripted import lines
+from tests.workers.servers import DEVICE, EXTRA, ON_GPUS, PROGRAM, Server
+
+pytestmark = pytest.mark.vllm
+SIZES = {"hidden_size": 64, "head_dim": 32, "tie_word_embeddings": True, "initializer_range": 0.05}
+TOLERANCE = 2e-3 if ON_GPUS else 1e-4  # vLLM's GPU attention multiplies fp32 as TF32
+
+
+@pytest.fixture(scope="module")
+def tiny_folder(tmp_path_factory):
+    """A checkpoint of ours, which also ships sampling settings that must not act (pitfall 7)."""
+    root = tmp_path_factory.mktemp("model")
+    model = tiny.save(root / "first", **SIZES)
+    shipped = {"do_sample": True, "top_k": 1, "top_p": 0.8, "temperature": 0.1, "eos_token_id": 0}
+    (root / "first/generation_config.json").write_text(json.dumps(shipped))
+    lab = runs.Lab(model, root, None)
+    runs.finish(lab.start(launcher=runs.torchrun(2), steps=1))
+    return str(lab.out / "checkpoint-1")
+
+
+@pytest.fixture(scope="module")
+def pair(tiny_folder, tmp_path_factory):
+    servers = [Server(tiny_folder, tmp_path_factory.mktemp("log") / "log") for _ in "ab"]
+    yield servers
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def servers(pair):
+    for action in (Server.start, Server.wait):
+        for server in pair:
+            action(server)
+    return pair
+
+
+lab = runs.lab
+
+
+def using(*servers, **settings):
+    urls = [server.url for server in servers]
+    return {"sampler": "vllm", "device": DEVICE, "vllm_urls": urls} | settings
+
+
+def own(**settings):
+    return using(vllm_program=PROGRAM, vllm_args=EXTRA, vllm_gpus=["1"]) | settings
+
+
+def assert_whole(lab, steps, outstanding=4):
+    assert lab.column("metrics", "step") == list(range(1, steps + 1))
+    assert audit(lab.out)["contrast"] == sum(lab.column("metrics", "groups")) == 4 * steps
+    runs.assert_no_chain_is_lost(lab.out, outstanding)
+
+
+def test_pitfall_37_vllm_loads_a_checkpoint_of_two_ranks_as_it_is(servers, tiny_folder):
+    parameters = {"max_tokens": 8, "logprobs": 0, "temperature": 1}
+    body = {"token_ids": [3, 4, 5], "sampling_params": parameters}
+    (choice,) = servers[0].call("/inference/v1/generate", body)["choices"]
+    policy = AutoModelForCausalLM.from_pretrained(tiny_folder)
+    served = torch.tensor([token["logprob"] for token in choice["logprobs"]["content"]])
+    assert (tiny.own_logps(policy, [3, 4, 5], choice["token_ids"]) - served).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_pitfall_25_26_27_both_workers_match_the_learner_after_each_sync(lab, servers, lora_rank):
+    # One long prompt, whose blocks a stale prefix cache would serve.
+    rows, gaps = [{"prompt": "1+2=3 " * 20}], []
+
+    def check(learner, groups):
+        for item in groups:
+            for sample in (member.sample for member in item.group.members):
+                logps = own_logps(learner, item.prompt, sample.tokens)
+                gaps.append((logps - torch.tensor(sample.logps)).abs().max().item())
+        return step(learner, groups)
+
+    def own_logps(learner, prompt, tokens):
+        model, ids = learner.model, torch.tensor(prompt + tokens)
+        tree = Tree([ids[:-1].numpy()], learner.device)
+        with torch.no_grad():
+            logits = model(tree.tokens, tree.positions, tree) @ model.head.weight.T
+        return (logits.cpu() / 0.7).log_softmax(1).gather(1, ids[1:, None])[-len(tokens) :, 0]
+
+    step = Learner.step
+    lab.monkeypatch.setattr(Learner, "step", check)
+    lab.train(rows, **using(*servers, staleness=0, lr=3e-3, temperature=0.7, lora_rank=lora_rank))
+    assert len(gaps) >= 16 and max(gaps) < TOLERANCE
+    assert set(lab.column("rounds", "worker")) == {0, 1}
+    assert all(r["version"] == r["step"] - 1 for r in lab.lines("rounds"))
+
+
+def test_pitfall_08_workers_and_rounds_draw_different_samples(lab, servers):
+    def drawn(name, seed):
+        def never(completions, completion_ids, **kwargs):
+            with open(lab_root / f"{name}.txt", "a") as file:
+                file.writelines(f"{ids}\n" for ids in completion_ids if len(ids) > 7)
+            return [0.0] * len(completions)
+
+        settings = using(*servers, out=lab.root / name, seed=seed, max_batch_rounds=6)
+        with pytest.raises(NguError, match="100% failed"):
+            lab.train([{"prompt": "1+1="}], never, **settings | {"max_new_tokens": 32})
+        return (lab.root / f"{name}.txt").read_text().splitlines()
+
+    lab_root = lab.root
+    samples = drawn("a", 0) + drawn("b", 1)
+    assert len(set(samples)) == len(samples) > 48
+
+
+def test_reward_rises_while_workers_generate_through_the_steps(lab, servers):
+    lab.after("step", lambda learner: time.sleep(0.1), Learner)
+    judged_during_a_step = []
+    lab.after("consume", lambda loop: judged_during_a_step.append(loop.step is not None))
+    lab.train(**using(*servers, steps=25, lr=3e-3, staleness=2, eval_every=10, eval_samples=16))
+    first, *_, last = lab.column("eval", "pass@1")
+    assert last > first + 0.25
+    assert any(judged_during_a_step) and max(lab.column("metrics", "mean_lag")) > 0
+    assert_whole(lab, 25, outstanding=8)
+
+
+def test_pitfall_34_two_runs_at_once_keep_to_their_own_workers(lab, servers):
+    def run(number):
+        out = lab.root / str(number)
+        lab.train(**using(servers[number], out=out, seed=number, staleness=0))
+        return [line["logp_gap"] for line in lines(out, "metrics")]
+
+    with ThreadPoolExecutor() as pool:
+        assert all(len(gaps) == 4 and max(gaps) < TOLERANCE for gaps in pool.map(run, (0, 1)))
+
+
+def test_pitfall_35_resuming_loses_no_chain_on_either_sampler(lab, servers):
+    stops = [2, 5]
+    lab.after(
+        "start_step",
+        lambda loop: loop.state.version in stops and signal.raise_signal(signal.SIGINT),
+    )
+    settings = using(*servers, steps=8, staleness=2)
+    with pytest.raises(Interrupted):
+        lab.train(**settings)
+    with pytest.raises(Interrupted):
+        lab.train(**settings | {"resume": True, "sampler": "embedded"})
+    lab.train(**settings, resume=True)
+    assert_whole(lab, 8, outstanding=8)
+
+
+@pytest.mark.skipif(ON_GPUS, reason="two ranks would need the servers' GPU")
+def test_two_ranks_sync_two_workers(lab, servers):
+    runs.finish(lab.start(launcher=runs.torchrun(2), **using(*servers, staleness=0, lora_rank=2)))
+    assert max(lab.column("metrics", "logp_gap")) < TOLERANCE
+
+
+def test_pitfall_32_a_hung_worker_gives_its_rounds_back_and_rejoins(lab, servers, capsys):
+    def interfere(loop):
+        fleet = loop.sampler.fleet
+        if loop.state.version == 1:
+            servers[1].signal(signal.SIGSTOP)
+        if loop.state.version == 3:
+            assert not fleet.workers[1].serving
+            servers[1].signal(signal.SIGCONT)
+            while not fleet.workers[1].reachable:
+                time.sleep(0.1)
+
+    lab.after("finish_step", interfere)
+    lab.train(**using(*servers, steps=6, staleness=0, worker_timeout_s=4))
+    workers = [{r["worker"] for r in lab.lines("rounds") if r["step"] == s} for s in (1, 2, 3, 6)]
+    assert workers == [{0, 1}, {0}, {0}, {0, 1}]
+    assert max(lab.column("metrics", "logp_gap")) < TOLERANCE
+    assert "worker 1" in capsys.readouterr().out.partition("out of service")[0]
+    runs.assert_no_chain_is_lost(lab.out, 0)
+
+
+def test_pitfall_32_a_worker_dies_in_mid_sync_and_then_the_last_one(lab, servers):
+    lab.monkeypatch.setitem(channel.BUCKET_BYTES, DEVICE, 30_000)
+    buckets, broadcast = [], channel.Channel._broadcast
+
+    def dying(self, buffer):
+        if buckets and buckets.pop():
+            servers[0].close()
+        return broadcast(self, buffer)
+
+    def interfere(loop):
+        if loop.state.version == 1:
+            buckets.extend([True, False, False])
+        if loop.state.version == 4:
+            servers[1].close()
+
+    lab.monkeypatch.setattr(channel.Channel, "_broadcast", dying)
+    lab.after("finish_step", interfere)
+    with pytest.raises(NguError, match=r"no vLLM worker is left.*worker 0.*worker 1"):
+        lab.train(**using(*servers, steps=9, staleness=0, lr=3e-3, worker_timeout_s=10))
+    assert {r["worker"] for r in lab.lines("rounds") if r["step"] > 2} == {1}
+    gaps = lab.column("metrics", "logp_gap")
+    assert len(gaps) == 4 and max(gaps) < TOLERANCE  # the survivor's torn weights were never served
+    assert (lab.out / "checkpoint-4").is_dir()
+
+
+@pytest.mark.skipif(ON_GPUS, reason="two workers of our own would need a GPU each")
+def test_pitfall_32_our_own_worker_killed_in_mid_generation_is_started_again(lab):
+    killed = []
+
+    def kill(loop):
+        worker = loop.sampler.fleet.workers[0]
+        if loop.state.version >= 1 and worker.tasks and not killed:
+            killed.append(psutil.Process().children(recursive=True))
+            worker.server.process.kill()
+
+    def wait(loop):
+        while loop.state.version == 4 and not loop.sampler.fleet.workers[0].reachable:
+            time.sleep(0.1)
+
+    lab.after("generate", kill)
+    lab.after("finish_step", wait)
+    lab.train(**own(vllm_gpus=["0", "1"], steps=9, max_new_tokens=32))
+    assert any(r["worker"] == 0 and r["version"] >= 5 for r in lab.lines("rounds"))
+    assert_whole(lab, 9)
+    runs.assert_all_end(killed[0])
+
+
+def test_a_worker_with_other_log_probs_is_refused_at_start_up(lab):
+    with pytest.raises(NguError, match=r"log-probs are .* from the learner's"):
+        lab.train(**own(temperature=0.5, vllm_args=f"{EXTRA} --logprobs-mode raw_logprobs"))
+    lab.train(steps=1)  # its log does not make the folder a run
+
+
+def test_pitfall_33_no_worker_outlives_a_killed_trainer(lab):
+    process = lab.start(**own(steps=10**6, lr=0))
+    lab.wait_for_steps(1, process)
+    family = psutil.Process(process.pid).children(recursive=True)
+    listening = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
+    assert all(c.laddr.ip in ("127.0.0.1", "::1", "::ffff:127.0.0.1") for c in listening), listening
+    process.kill()
+    process.communicate()
+    runs.assert_all_end(family)
