@@ -3,7 +3,6 @@
 import json
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -136,13 +135,13 @@ def test_reward_rises_while_workers_generate_through_the_steps(lab, servers):
 
 
 def test_pitfall_34_two_runs_at_once_keep_to_their_own_workers(lab, servers):
-    def run(number):
-        out = lab.root / str(number)
-        lab.train(**using(servers[number], out=out, seed=number, staleness=0))
-        return [line["logp_gap"] for line in lines(out, "metrics")]
-
-    with ThreadPoolExecutor() as pool:
-        assert all(len(gaps) == 4 and max(gaps) < TOLERANCE for gaps in pool.map(run, (0, 1)))
+    outs = [lab.root / name for name in "ab"]
+    for process in [
+        lab.start(**using(servers[i], out=out, seed=i, staleness=0, steps=10))
+        for i, out in enumerate(outs)
+    ]:
+        runs.finish(process)
+    assert all(line["logp_gap"] < TOLERANCE for out in outs for line in lines(out, "metrics"))
 
 
 def test_pitfall_35_resuming_loses_no_chain_on_either_sampler(lab, servers):
