@@ -3,7 +3,8 @@
     python -m bench.gpu [PART...] [--out FOLDER]
 
 Results are saved as they come, and a part that fails does not stop the others.
-`--rehearse` runs the same steps at tiny sizes, on a CPU too.
+With two GPUs and vLLM installed, the part `scale` checks NCCL, FSDP2 and vLLM; it is not run unless
+named, and takes longer. `--rehearse` runs the same steps at tiny sizes, on a CPU too.
 """
 
 import argparse
@@ -31,6 +32,7 @@ def commands(results: Path, rehearse: bool) -> dict[str, list[str]]:
     return {
         "build": ["setup.py", "-q", "build_ext", "--inplace"],
         "tests": tests,
+        "scale": ["-m", "pytest", "-q", "--tb=short", "tests/ranks", "tests/workers"],
         "learn": ["-m", "bench.learn", f"--results={results}"],
         "kernels": [*bench, *(f"bench/test_{name}.py" for name in kernels)],
         **{name: [*bench, f"bench/test_{name}.py"] for name in ("queue", "sampler", "learner")},
@@ -48,13 +50,15 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "bench/results")
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
+    if unknown := set(args.parts) - {*PARTS, "scale"}:
         parser.error(f"no such part: {', '.join(unknown)}")
 
     import torch
 
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("torch finds no GPU; --rehearse runs without one")
+    if "scale" in args.parts and torch.cuda.device_count() < 2:
+        parser.error("the part `scale` needs two GPUs")
     args.out.mkdir(parents=True, exist_ok=True)
     steps = commands(
         args.out.resolve() / ("rehearsal.json" if args.rehearse else "gpu.json"), args.rehearse

@@ -1,8 +1,4 @@
-"""The prompt queue beside its peers, from C++ and from Python.
-
-pytest-benchmark's table times ours alone. The comparisons come from paired runs and are in each
-benchmark's `extra_info`: pass `--benchmark-json FILE` to save them or `-s` to see them.
-"""
+"""The prompt queue beside its peers, from C++ and from Python."""
 
 import ctypes
 import os
@@ -18,6 +14,7 @@ from pathlib import Path
 import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
+from bench import timing
 from ngu._queue import PromptQueue
 
 ROOT = Path(__file__).parents[1]
@@ -35,17 +32,11 @@ def compare(benchmark: BenchmarkFixture, ours: Trial, peers: dict[str, Trial]) -
     for trial in [ours, *peers.values()]:
         trial()
     info = benchmark.extra_info
-    our_ns = []
     for name, peer in {**peers, "itself": ours}.items():  # Against itself shows the noise.
-        pairs = [(ours(), peer()) if i % 2 else (peer(), ours())[::-1] for i in range(PAIRS)]
-        low, median, high = statistics.quantiles([b / a for a, b in pairs], n=4)
-        info[f"speedup_vs_{name}"] = round(median, 2)
-        info[f"quartiles_vs_{name}"] = [round(low, 2), round(high, 2)]
-        our_ns += [a for a, _ in pairs]
-    info["ns_per_item"] = round(statistics.median(our_ns), 1)
+        info[f"speedup_vs_{name}"] = timing.spread(timing.paired(ours, peer, PAIRS))
+    info["ns_per_item"] = timing.spread([ours() for _ in range(PAIRS)])
     info["cores"] = CORES
     benchmark.pedantic(ours, rounds=5)
-    print(f"\n{benchmark.name}:", {k: v for k, v in info.items() if "quartiles" not in k})
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +82,7 @@ def test_cpp_throughput(
 
 
 @pytest.mark.benchmark(group="queue from Python")
-@pytest.mark.parametrize("capacity", [16, 4096])
+@pytest.mark.parametrize("capacity", [pytest.param(4, marks=pytest.mark.tiny), 16, 4096])
 def test_python_throughput(benchmark: BenchmarkFixture, capacity: int) -> None:
     """Fill and drain. queue.Queue gets a plain tuple and reads the same two times."""
     chains = range(capacity)

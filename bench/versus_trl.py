@@ -8,6 +8,7 @@ Each run is a process of its own, the sides alternate, and the first step of eac
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -15,10 +16,13 @@ import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 4
@@ -104,6 +108,16 @@ def run_ngu(workload: Workload, model: str, rows: list, reward: Any, out: Path, 
         eval_every=0,
         seed=seed,
     )
+    workers = [0]
+
+    def watch() -> None:
+        while True:
+            with contextlib.suppress(psutil.Error):
+                children = psutil.Process().children(recursive=True)
+                workers.append(sum(child.memory_info().rss for child in children))
+            time.sleep(2)
+
+    threading.Thread(target=watch, daemon=True).start()
     train(config, rows, reward)
     first, *_, last = map(json.loads, (out / "metrics.jsonl").open())
     tokens, trained = (last[key] - first[key] for key in ("sampled_tokens", "trained_tokens"))
@@ -111,6 +125,7 @@ def run_ngu(workload: Workload, model: str, rows: list, reward: Any, out: Path, 
         "tokens": tokens,
         "s": last["wall_s"] - first["wall_s"],
         "trained_share": trained / tokens,
+        "reward_workers_gb": max(workers) / 1e9,
     }
 
 

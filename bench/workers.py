@@ -27,7 +27,8 @@ from ngu import Config, hardware
 from ngu.engine import load_engine
 from ngu.model.card import read_card
 from ngu.rollout import Round, Sample, derive_seed
-from ngu.train import train
+from ngu.run.startup import open_run
+from ngu.train import Loop
 from ngu.workers.channel import Channel
 from ngu.workers.client import Client
 from ngu.workers.export import exported
@@ -48,7 +49,10 @@ def timed(work: timing.Work) -> float:
 
 def receive_bare(address: tuple[str, int], size: int) -> None:
     device = torch.device("cuda:1" if ON_GPUS else "cpu")
-    channel, buffer = Channel(address, 1, 2, device, 600), torch.zeros(size, dtype=torch.uint8).to(device)
+    channel, buffer = (
+        Channel(address, 1, 2, device, 600),
+        torch.zeros(size, dtype=torch.uint8).to(device),
+    )
     for _ in range(PAIRS + 1):
         channel._broadcast(buffer).wait(channel.timeout)
 
@@ -161,8 +165,22 @@ def first_is_right(completions: list[str]) -> list[float]:
     return [1.0, *[0.0] * (len(completions) - 1)]
 
 
+def drive(sampler: Any, outstanding: int) -> float:
+    """Tokens a second, when each finished round is replaced at once."""
+    total, done, tokens, started = 4 * outstanding, 0, 0, time.perf_counter()
+    rounds = (Round(i, 0, [1] * 100, [Sample(i) for _ in range(SAMPLES)]) for i in range(total))
+
+    def source() -> Round | None:
+        return next(rounds, None) if len(sampler.lane.pulled) < outstanding else None
+
+    while done < total:
+        for round_ in sampler.turn(source):
+            done, tokens = done + 1, tokens + sum(len(s.tokens) for s in round_.samples)
+    return tokens / (time.perf_counter() - started)
+
+
 def driver(model: str, folder: Path) -> dict[str, Any]:
-    """The whole loop but for the learner and the broadcast: HTTP, text, rewards, chains and logs."""
+    """The driver alone; then the whole loop but for the learner: text, rewards, chains and logs."""
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(WORKERS)]
     urls = tuple(f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners)
     scripts = multiprocessing.get_context("spawn").Process(target=serve_scripts, args=(listeners,))
@@ -175,21 +193,32 @@ def driver(model: str, folder: Path) -> dict[str, Any]:
         return {}
 
     config = Config(
-        **{"model": model, "out": str(folder / "run"), "sampler": "vllm", "vllm_urls": urls},
-        **{"prompts_per_batch": 512, "max_new_tokens": LENGTH, "steps": 11, "eval_every": 0},
+        model=model,
+        out=str(folder / "run"),
+        sampler="vllm",
+        vllm_urls=urls,
+        prompts_per_batch=512,
+        max_new_tokens=LENGTH,
+        steps=11,
+        eval_every=0,
     )
+    rows = [{"prompt": f"Question {i}: " * 20} for i in range(9999)]
+    engine = SimpleNamespace(sampler=None, learner=learner)
     try:
         with (
-            patch("ngu.engine.load_engine", lambda *_: SimpleNamespace(sampler=None, learner=learner)),
+            patch("ngu.engine.load_engine", lambda *_: engine),
             patch("ngu.workers.sync.exported", lambda model: []),
             patch.multiple(Sync, _join=succeed, _update=succeed),
+            open_run(config, rows, first_is_right, None) as run,
         ):
-            train(config, [{"prompt": f"Question {i}: " * 20} for i in range(9999)], first_is_right)
+            with run.sampler.aside():
+                alone = [drive(run.sampler, config.prompts_per_batch) for _ in range(5)]
+            Loop(run).train()
     finally:
         scripts.kill()
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").open()]
     tokens, wall_s = (steps[-1][key] - steps[0][key] for key in ("sampled_tokens", "wall_s"))
-    return {"workers": WORKERS, "tokens_per_sample": LENGTH, "tokens_per_s": round(tokens / wall_s)}
+    return {"tokens_per_s": timing.spread(alone), "loop_tokens_per_s": round(tokens / wall_s)}
 
 
 def main() -> None:
@@ -212,7 +241,8 @@ def main() -> None:
             return
         config = Config(args.model, device=DEVICE, prompts_per_batch=ROUNDS, max_new_tokens=NEW)
         dtype = str(hardware.choose(config)[1]).removeprefix("torch.")
-        with closing(Server(args.model, Path(folder, "log"), dtype)) as server, asyncio.Runner() as loop:
+        server = Server(args.model, Path(folder, "log"), dtype)
+        with closing(server), asyncio.Runner() as loop:
             server.start()
             engine = load_engine(config, read_card(args.model), PROMPT, None)
             server.wait()

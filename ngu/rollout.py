@@ -37,6 +37,9 @@ class Round:
         self.started_s += seconds
         self.finished_s += seconds
 
+    def save(self) -> dict[str, Any]:
+        return vars(self) | {"samples": [vars(sample) for sample in self.samples]}
+
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> "Round":
         return cls(**{**saved, "samples": [Sample(**sample) for sample in saved["samples"]]})

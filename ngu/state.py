@@ -1,7 +1,7 @@
 """All that the loop remembers, in a form that a checkpoint can hold."""
 
 from collections import deque
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from ngu.batch import Batch, PromptGroup
@@ -30,13 +30,9 @@ class State:
         return self.version + len(self.closed)
 
     def save(self) -> dict[str, Any]:
-        return vars(self) | {
-            "chains": [[number, asdict(chain)] for number, chain in self.chains.items()],
-            "scoring": [[turn, asdict(round_)] for turn, round_ in self.scoring],
-            "batch": asdict(self.batch),
-            "closed": [asdict(batch) for batch in self.closed],
-            "since_group": asdict(self.since_group),
-        }
+        """For `json.dumps` with `default=vars`, which is far faster than `asdict` on tokens."""
+        queues = {"scoring": list(self.scoring), "closed": list(self.closed)}
+        return vars(self) | queues | {"chains": list(self.chains.items())}
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> "State":

@@ -1,7 +1,7 @@
 """The trainer's view of its rewards: submit a round, and get its scores later."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Self
 
@@ -71,17 +71,17 @@ class Scorer:
                 )
 
     def submit(
-        self, problem: Problem, texts: list[str], token_ids: list[list[int]], step: int
+        self, problem: Problem, texts: Callable[[], list[str]], tokens: list[list[int]], step: int
     ) -> Future[Scores]:
-        """Queue one round. The lists must not change until it is scored."""
+        """Queue one round. `texts` is called on another thread, and `tokens` must not change."""
 
         def build() -> Round:  # runs on the pool's threads, and sends only what may be read
             if all(form.kind == "math" for form in self._forms):
-                return Round("", problem.answer, {}, texts, [], step)
-            ids = token_ids if any(form.takes("completion_ids") for form in self._forms) else []
-            return Round(problem.prompt, problem.answer, dict(problem.columns), texts, ids, step)
+                return Round("", problem.answer, {}, texts(), [], step)
+            ids = tokens if any(form.takes("completion_ids") for form in self._forms) else []
+            return Round(problem.prompt, problem.answer, dict(problem.columns), texts(), ids, step)
 
-        return self._pool.submit(build, len(texts))
+        return self._pool.submit(build, len(tokens))
 
     def close(self) -> None:
         """End the workers now. Rounds that are not scored yet fail."""

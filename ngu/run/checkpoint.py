@@ -40,7 +40,7 @@ def save_checkpoint(
     folder: Path, step: int, learner: Learner, tokenizer: Any, state: dict[str, Any], cache: Tensor
 ) -> Path:
     target = folder / f"checkpoint-{step}"
-    text = json.dumps({"format": FORMAT, **state}).encode()
+    text = json.dumps({"format": FORMAT, **state}, default=vars).encode()
     tensors = {"json": torch.frombuffer(bytearray(text), dtype=torch.uint8), "cache": cache}
     with _scratch(folder, target) as scratch:
         (scratch / STATE).parent.mkdir()

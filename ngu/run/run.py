@@ -42,11 +42,14 @@ class Run:
 
     def texts(self, round_: Round) -> list[str]:
         tokens = [sample.tokens for sample in round_.samples]
-        return self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        # The Rust tokenizer is twice as fast alone as through its wrapper, and releases the GIL.
+        core = getattr(self.tokenizer, "backend_tokenizer", None)
+        decode = core.decode_batch if core else self.tokenizer.batch_decode
+        return decode(tokens, skip_special_tokens=True)
 
     def score(self, problem: Problem, round_: Round) -> Future[Scores]:
         tokens = [sample.tokens for sample in round_.samples]
-        return self.scorer.submit(problem, self.texts(round_), tokens, round_.version)
+        return self.scorer.submit(problem, lambda: self.texts(round_), tokens, round_.version)
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         """Run `work` on a thread if the sampler can go on meanwhile, and else at once."""

@@ -1,6 +1,5 @@
 """The sampler that lives in the trainer's process and reads the learner's weights in place."""
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -135,7 +134,7 @@ class EmbeddedSampler:
 
         return {
             "page_size": scheduler.pages.size,
-            "rounds": [dataclasses.asdict(round_) for round_ in places],
+            "rounds": [round_.save() for round_ in places],
             "running": [describe(s) for s in scheduler.running],
             "waiting": [describe(s) for s in scheduler.waiting],
             "prefixes": [[page, *key] for key, page in scheduler.pages.prefixes.items()],

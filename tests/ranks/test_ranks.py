@@ -1,4 +1,4 @@
-"""Several ranks under torchrun: on gloo, or on NCCL where there are two GPUs."""
+"""Several ranks under torchrun: on gloo. The gradient test uses NCCL where there are two GPUs."""
 
 import os
 import signal

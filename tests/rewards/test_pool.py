@@ -17,7 +17,7 @@ PROBLEM = Problem(0, "What is 2 + 2?", [1], "4", {})
 
 
 def submit(scorer, *texts):
-    return scorer.submit(PROBLEM, list(texts), [[1]] * len(texts), 0)
+    return scorer.submit(PROBLEM, list(texts).copy, [[1]] * len(texts), 0)
 
 
 def eventually(condition, seconds=15):
@@ -124,7 +124,7 @@ from ngu.problem import Problem
 from ngu.rewards import Scorer
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Scorer(Config(reward=sys.argv[1], reward_workers=1)) as scorer:
-    future = scorer.submit(Problem(0, "", [], "4", {}), ["4"], [[1]], 0)
+    future = scorer.submit(Problem(0, "", [], "4", {}), ["4"].copy, [[1]], 0)
     try:
         future.result()
     except KeyboardInterrupt:

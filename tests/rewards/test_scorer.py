@@ -23,7 +23,9 @@ def start(functions=None, **settings):
 
 
 def score(scorer, texts, problem=TEXT, step=0):
-    return scorer.submit(problem, texts, [[7] * len(text) for text in texts], step).result(60)
+    return scorer.submit(
+        problem, list(texts).copy, [[7] * len(text) for text in texts], step
+    ).result(60)
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +180,7 @@ def test_async_calls_overlap_within_and_across_rounds():
         return {"score": 0, "together": seen}
 
     with start(judge) as scorer:
-        futures = [scorer.submit(TEXT, ["a", "b"], [[1], [1]], 0) for _ in range(12)]
+        futures = [scorer.submit(TEXT, ["a", "b"].copy, [[1], [1]], 0) for _ in range(12)]
         together = [future.result(60).metrics["rewards/judge/together"] for future in futures]
     assert min(together) > 1 and max(together) > 4
 
