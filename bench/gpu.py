@@ -27,6 +27,7 @@ def commands(results: Path, rehearse: bool) -> dict[str, list[str]]:
         tests += ["tests/learner/test_packing.py"]
     else:
         tests += [f"tests/{name}" for name in ("kernels", "sampler", "learner", "model")]
+        tests += ["tests/run/test_checkpoint.py"]
         tests += ["-n8"] * bool(importlib.util.find_spec("xdist"))
     loop = ["-m", "bench.versus_trl", "--pairs=1", "--timeout-s=150", f"--results={results}"]
     return {

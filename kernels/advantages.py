@@ -52,7 +52,7 @@ def _advantages(
     token_spans: tl.tensor,
     out: tl.tensor,
     scale: float,
-    cap: float,
+    cap: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The programs of one group each reduce all its rewards, and share out its samples."""

@@ -97,7 +97,7 @@ def _chunk_loss(
     targets: tl.tensor,
     logps: tl.tensor,
     scale: float,
-    cap: float,
+    cap: tl.constexpr,
     advantages: tl.tensor,  # None when only log-probs are wanted
     sampler_logp: tl.tensor,
     reference_logp: tl.tensor,

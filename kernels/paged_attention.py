@@ -137,7 +137,7 @@ def _attend(
     pieces: int,
     head_stride: int,
     scale: float,
-    cap: float,
+    cap: tl.constexpr,
     WINDOW: tl.constexpr,
     K: tl.constexpr,
     G: tl.constexpr,

@@ -24,7 +24,7 @@ def logsumexp_torch(logits: Tensor) -> Tensor:
 
 
 @triton.jit
-def to_logits(raw: tl.tensor, scale: float, cap: float) -> tl.tensor:
+def to_logits(raw: tl.tensor, scale: float, cap: tl.constexpr) -> tl.tensor:
     logits = raw.to(tl.float32) * scale
     if cap is not None:
         logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)

@@ -20,6 +20,7 @@ from ngu.model.tree import kernel_name
 from ngu.rollout import Sampler
 from ngu.sampler.embedded import EmbeddedSampler, Pace
 from ngu.sampler.scheduler import Limits
+from ngu.workers.channel import BUCKET_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,8 @@ def build_engine(
     cache = (rows + 1) * (longest + pace.steps + 2 * pace.page_size) if rows else 0
     costs = measure_costs(whole, weights.gradient)
     free = hardware.free_bytes(device) - weights.transient_bytes
+    if not rows:  # weight sync's two buffers, and as much again as one for its communicator
+        free -= 3 * max(BUCKET_BYTES[device.type], whole.head.weight.nbytes)
     # Ranks must cut a batch alike, so all plan for the one with the least memory.
     frees = torch.zeros(weights.ranks, dtype=torch.int64, device=device)
     frees[weights.rank] = free

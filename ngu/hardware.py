@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -40,20 +41,28 @@ def choose(config: Config) -> tuple[torch.device, torch.dtype]:
     return device, torch.bfloat16 if wanted else torch.float32
 
 
-def is_one_node() -> bool:
-    return os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
-
-
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        return torch.cuda.mem_get_info(device)[0] >> 28 << 28  # rounded, so that plans repeat
     ctypes.CDLL(None).malloc_trim(0)  # what loading has left behind
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         free = min(free, limit - psutil.Process().memory_info().rss)
     return free
+
+
+@contextlib.contextmanager
+def repeatable(strict: bool) -> Iterator[None]:
+    """On a GPU, attention's and indexing's gradients are otherwise summed in any order."""
+    before = torch.get_deterministic_debug_mode()
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.set_deterministic_debug_mode("error" if strict else "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:

@@ -61,9 +61,10 @@ def plan_memory(
     Without an embedded sampler, `rows` and `cache` are 0.
     """
     free -= wishes.reserve_bytes + 2 * rows * costs.logits
-    head_chunk = max(min(wishes.head_chunk, free // 8 // costs.logits), 64)
-    free -= head_chunk * costs.logits
     longest = int(longest * (1 + COPY_COST)) + 1
+    for_logits = min(free // 8, free - longest * costs.recomputed)
+    head_chunk = max(min(wishes.head_chunk, for_logits // costs.logits), 64)
+    free -= head_chunk * costs.logits
     group = min(config.samples_per_round * longest, wishes.whole_group)
     wished = max(wishes.micro_batch, group)
     least = min(wishes.least_micro_batch * costs.activations, free // 2)

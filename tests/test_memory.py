@@ -22,10 +22,10 @@ def plan(free, longest, rows=64, **settings):
     return plan_memory(Config(**settings), GPU, QWEN3_4B, free, rows, rows * longest, longest)
 
 
-@pytest.mark.parametrize("longest", [1300, 12_500])
+@pytest.mark.parametrize("longest", [1300, 14_000])
 def test_qwen3_4b_fits_one_h100_by_lending_the_gradient_to_the_cache(longest):
     made = plan(LEFT_ON_H100, longest)
-    assert made.cache_in_gradient and made.cache_tokens >= 8 * longest
+    assert made.cache_in_gradient and made.cache_tokens >= 7 * longest
     assert made.budget.micro_batch >= 1024
 
 

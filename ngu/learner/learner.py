@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ngu.batch import PromptGroup
 from ngu.config import Config
-from ngu.hardware import upload
+from ngu.hardware import repeatable, upload
 from ngu.kernels.advantages import MODES, token_advantages
 from ngu.kernels.loss import (
     MAX_WEIGHT,
@@ -57,7 +57,9 @@ class Learner:
 
     def step(self, groups: Sequence[PromptGroup]) -> dict[str, float]:
         with torch.cuda.device_of(self.weights.gradient):  # each thread has its own current device
-            metrics = self.backward(groups)
+            # Other models' code may have ops with no repeatable version.
+            with repeatable(strict=self.model.path == "fused"):
+                metrics = self.backward(groups)
             grad_norm = self.weights.step(self.config.max_grad_norm)
         return {name: float(value) for name, value in metrics.items()} | {"grad_norm": grad_norm}
 

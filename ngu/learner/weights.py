@@ -84,7 +84,8 @@ class Weights:
         return 0
 
     def _whole_masters(self) -> Iterator[Tensor]:
-        return iter(self.masters.values())
+        """On the host, since transformers copies merged weights again as it saves them."""
+        return (master.cpu() for master in self.masters.values())
 
     def _refresh(self) -> None:
         if self.is_cast:  # in place, so that CUDA graphs stay valid

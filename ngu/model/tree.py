@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ngu.hardware import upload
+from ngu.kernels.dispatch import lean
 from ngu.kernels.paged_attention import Scores
 from ngu.kernels.softmax import to_logits_torch
 
@@ -90,6 +91,8 @@ class Tree:
         if scores.window not in self._masks:
             self._masks[scores.window] = self._blocks(scores.window, q.dtype)
         blocks, outs = self._masks[scores.window], []
+        # Where no fused kernel applies, each block's scores would be kept for the way back.
+        attend = lean(_attend) if q.is_cuda or scores.cap else _attend
         gathered = _Gather.apply(kv, torch.cat([keys for keys, _ in blocks]))
         for queries, block, (_, bias) in zip(
             q.split([len(bias) for _, bias in blocks]),
@@ -99,7 +102,7 @@ class Tree:
         ):
             k, v = block.transpose(0, 1)[None].chunk(2, dim=1)
             outs.append(
-                _attend(queries.transpose(0, 1)[None], k, v, bias, scores)[0].transpose(0, 1)
+                attend(queries.transpose(0, 1)[None], k, v, bias, scores)[0].transpose(0, 1)
             )
         return torch.cat(outs)
 

@@ -1,5 +1,6 @@
 """All ranks' learners as one learner, and their embedded samplers as one sampler."""
 
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import Tensor
 from ngu.batch import PromptGroup
 from ngu.config import Config
 from ngu.engine import Engine
+from ngu.errors import NguError
 from ngu.learner.learner import Learner
 from ngu.model.card import Card
 from ngu.ranks.team import Team
@@ -22,6 +24,9 @@ from ngu.rollout import Round, Source
 def load_team_engine(
     team: Team, config: Config, card: Card, longest_prompt: int, checkpoint: Path | None
 ) -> Engine:
+    with tempfile.NamedTemporaryFile(dir=config.out) as marker:
+        if not all(team.call("sees", marker.name)):
+            raise NguError(f"--out {config.out} must be on a disk that all nodes share")
     card = replace(card, tokenizer=None)
     team.call("load", config, card, longest_prompt, checkpoint)
     team.call("equip", config, card, longest_prompt)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -11,10 +13,12 @@ from typing import Any, cast
 import torch.distributed as dist
 from safetensors import SafetensorError
 
-from ngu import hardware
+from ngu.config import Config
 from ngu.engine import equip, load_model
 from ngu.errors import NguError
+from ngu.network import prepare_collectives
 from ngu.rollout import Round
+from ngu.run.signals import STOP_SIGNALS
 from ngu.sampler.embedded import EmbeddedSampler
 
 PATIENCE = timedelta(days=7)  # a follower waits through the first rank's generation and rewards
@@ -24,6 +28,8 @@ ORDERLY = (NguError, OSError)
 
 class Member:
     """What one rank holds, and can be asked to do."""
+
+    sees = staticmethod(os.path.exists)
 
     def load(self, *arguments: Any) -> None:
         """Apart from `equip`, so that a rank that cannot load leaves no other waiting."""
@@ -66,7 +72,7 @@ class Team:
         return self._lead([(name, each) for each in arguments], [None])
 
     def follow(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):  # the first rank needs us in order to save
+        for number in STOP_SIGNALS:  # the first rank needs us in order to save
             signal.signal(number, signal.SIG_IGN)
         while order := self._exchange(None, [None]):
             dist.gather_object(self._obey(*order))
@@ -105,10 +111,10 @@ class Team:
 
 
 @contextmanager
-def join() -> Iterator[Team]:
-    if hardware.is_one_node():  # stay on loopback
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+def join(config: Config) -> Iterator[Team]:
+    prepare_collectives(config)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     dist.init_process_group("gloo", timeout=PATIENCE)
     team = Team()
     try:
@@ -118,3 +124,10 @@ def join() -> Iterator[Team]:
             team.dismiss()
         if team.in_step:
             dist.destroy_process_group()
+
+
+def _end_with(torchrun: int) -> None:
+    """A torchrun that is killed leaves its ranks running."""
+    while os.getppid() == torchrun:
+        time.sleep(1)
+    os._exit(1)

@@ -16,12 +16,9 @@ from ngu.rewards import symbolic
 from ngu.rewards.child import Child
 from ngu.rewards.extract import final_answer, marked_answer
 from ngu.rewards.notation import DEGREES, members, result, split_label, tidy
-from ngu.rewards.plain import UNSIGNED, Plain, read_plain, same_number
+from ngu.rewards.plain import Plain, read_plain, same_number
 
 _INTEGER = re.compile(r"-?[1-9][0-9]*|0")
-_UNDONE = re.compile(
-    rf"[-( ]*{UNSIGNED}(?:[() ]*(?:[-+*x]|\\times|\\cdot|\\div)[-() ]*{UNSIGNED})+[) ]*"
-)
 
 
 def math_reward(
@@ -64,8 +61,9 @@ def _is_right(gold: str, answer: str) -> bool:
             return False
         if all(values):  # the line x = 3 is not the line y = 3
             return not label or all(split_label(member)[0] in ("", label) for member in answers)
-        # Evaluating these would pay a model for repeating "12 + 34" from the question.
-        if _UNDONE.fullmatch(result(answer)) or not re.search(r"[\d\\]", answer):
+        # Only a gold that is rounded can match a formula, and only one that has a value.
+        is_exact = not number.places and not re.search(r"\\approx|\\circ", gold + answer)
+        if is_exact or not re.search(r"[\d\\]", answer):
             return False
     if not _has_math_verify():
         if not number:

@@ -62,8 +62,14 @@ def _same(gold: str, answer: str) -> bool:
     """Compare two members of a list, with or without labels."""
     if _letters(gold) == _letters(answer):
         return True
+    rough = answer.partition(r"\approx")[2].strip()
     gold, answer = (text.partition(r"\approx")[0].strip() or text for text in (gold, answer))
     (label, value), other = split_label(gold), split_label(answer)[0]
+    if read_plain(DEGREES.sub("", value)):
+        # After a formula, as in 12 + 34 \approx 46, the number is the answer too.
+        forms = [result(answer)] + [rough] * bool(rough and not read_plain(result(answer)))
+        is_comparable = not label or other in ("", label)
+        return is_comparable and any(_same_value(value, form) for form in forms)
     ours, theirs = (re.fullmatch(r"\w\(([a-z])\)", name) for name in (label, other))
     if ours and theirs and not re.search(_variable(ours[1]), answer):  # f(z) = z is f(x) = x
         answer = re.sub(_variable(theirs[1]), ours[1], answer)
@@ -103,6 +109,10 @@ def _same_value(gold: str, answer: str) -> bool:
     if _is_words(gold) or _is_words(answer):
         return _letters(gold) == _letters(answer)
     wanted, given = _number(gold), _number(answer)
+    if wanted and read_plain(gold) and not read_plain(answer):
+        # Evaluating a formula would pay a model for repeating "12 + 34" from the question. It
+        # counts only where the gold is its rounding, as 0.707 is of \sqrt{1/2}.
+        return bool(given and given.value != wanted.value and same_number(wanted, given))
     if wanted and given:
         return same_number(wanted, given)
     return _verify(_parse(gold), _parse(answer))

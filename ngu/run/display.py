@@ -1,6 +1,7 @@
 """What the user sees: a line for each step, under a live status line where there is a terminal."""
 
 import logging
+import os
 import re
 import time
 from typing import Any, Self
@@ -23,12 +24,23 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+class _Console(Console):
+    """A lost terminal or pipe, as when Ctrl-C ends `tee` too, must not stop a run from saving."""
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError:
+            self.quiet = True
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Display(logging.Handler):
     """Also shows the package's log messages, while it is open."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self.console = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self.live = Live(console=self.console, auto_refresh=False, transient=True)
         self.logger = logging.getLogger("ngu")
         self.shown_s = time.monotonic()

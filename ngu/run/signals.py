@@ -1,10 +1,12 @@
-"""Turn Ctrl-C and SIGTERM into a request that the loop answers at its next safe point."""
+"""Turn Ctrl-C, SIGTERM and a hang-up into a request that the loop answers at a safe point."""
 
 import signal
 import threading
 from typing import Any, Self
 
 from ngu.errors import Interrupted
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopRequest:
@@ -14,7 +16,9 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOP_SIGNALS:
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # under nohup
                 self._before[number] = signal.signal(number, self._note)
         return self
 

@@ -63,7 +63,7 @@ def open_run(config: Config, *objects: Any) -> Iterator[Run | None]:
         return
     from ngu.ranks.team import join
 
-    with join() as team:
+    with join(config) as team:
         if int(os.environ["RANK"]):
             team.follow()
             yield None

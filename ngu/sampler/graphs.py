@@ -32,6 +32,8 @@ class Graphs:
                     self.enabled = False
                 else:
                     self.graphs[key] = graph = torch.cuda.CUDAGraph()
+                    # The graphs' pool cannot use what the learner has cached, or free it later.
+                    torch.cuda.empty_cache()
                     graph.capture_begin(self.pool, capture_error_mode="thread_local")
                     function()
                     graph.capture_end()

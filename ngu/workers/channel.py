@@ -18,6 +18,8 @@ from torch import Tensor
 
 BUCKET_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}  # a larger tensor gets a bucket to itself
 ALIGNMENT = 256
+# Otherwise NCCL's watchdog waits a minute when a peer is lost, and then ends this whole process.
+SURVIVE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
 
 Entry = tuple[str, str, list[int]]  # a tensor's name, dtype and shape
 Layout = list[list[Entry]]  # the tensors of each bucket
@@ -57,8 +59,10 @@ class Channel:
         options._timeout = self.timeout
         if device.type == "cpu":
             options._devices = [backend.create_device(hostname=_facing(address))]
-        # Otherwise NCCL's watchdog ends this whole process when a peer is lost.
-        with patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
+        else:  # or making the communicator would wait for ever for a lost peer
+            options.config.blocking = 0
+            os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(timeout_s)))
+        with patch.dict(os.environ, SURVIVE):
             self._group = backend(store, rank, size, options)
 
     def send(self, layout: Layout, tensors: Iterator[tuple[str, Tensor]]) -> None:

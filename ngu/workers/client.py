@@ -1,5 +1,6 @@
 """One vLLM server, as HTTP calls."""
 
+import errno
 import re
 from typing import Any
 
@@ -13,6 +14,10 @@ PROGRESS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\S* (\S+)", re.
 
 class WorkerError(Exception):
     """A worker failed a call. The message says how."""
+
+
+class RequestError(WorkerError):
+    """The fault is in the request or in our own process, so any other worker would fail too."""
 
 
 # Only the fields that we read. Skipping the rest makes parsing several times faster.
@@ -73,10 +78,12 @@ class Client:
         except TimeoutError:
             raise WorkerError(f"no answer to {route} in {limit.total:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise WorkerError(f"{route}: {error or type(error).__name__}") from None
+            kind = RequestError if getattr(error, "errno", 0) == errno.EMFILE else WorkerError
+            raise kind(f"{route}: {str(error) or type(error).__name__}") from None
         if not response.ok:
             detail = content[:500].decode(errors="replace")
-            raise WorkerError(f"{route} answered {response.status}: {detail}")
+            kind = RequestError if response.status in (400, 422) else WorkerError
+            raise kind(f"{route} answered {response.status}: {detail}")
         return content
 
     async def get(self, route: str, key: str) -> Any:

@@ -38,7 +38,7 @@ class Fleet:
         self.config, self.card, self.workers, self.learner = config, card, workers, learner
         self.sync = Sync(config, learner.weights.whole)
         self.label = f"ngu-{secrets.token_hex(4)}-"  # then the version
-        self.syncing, self.longest = False, 0
+        self.syncing, self.longest, self.version = False, 0, 0
 
     async def start(self, version: int, longest: int) -> None:
         self.longest = longest
@@ -52,7 +52,7 @@ class Fleet:
     async def publish(self, version: int) -> None:
         """Sync all that answer. A failure here only takes a worker out of service."""
         workers = [worker for worker in self.workers if worker.reachable]
-        self.syncing = True
+        self.syncing, self.version = True, version
         failures = await self.sync.send(workers, f"{self.label}{version}")
         for worker in workers:
             worker.progress_s = time.monotonic()
@@ -73,6 +73,7 @@ class Fleet:
             return
         if worker.serving:
             log.warning(f"{worker} is out of service: {cause}")
+        worker.refusals = 0 if worker.serving else worker.refusals + 1
         worker.serving, worker.reachable, worker.cause = False, False, cause
         for task in worker.tasks:
             task.cancel()
@@ -84,10 +85,12 @@ class Fleet:
         while True:
             await asyncio.sleep(WATCH_S)
             if not worker.reachable:
-                server = worker.server
-                if server and not server.process.alive and server.starts < MOST_STARTS:
+                if (server := worker.server) and not server.process.alive:
                     server.close()
-                    server.start()
+                    if server.starts < MOST_STARTS:
+                        server.start()
+                elif worker.refusals and not server:  # each try holds the others up
+                    await asyncio.sleep(self.config.worker_timeout_s * 2**worker.refusals)
                 await self._knock(worker)
             elif worker.serving and not self.syncing:
                 try:
@@ -124,7 +127,8 @@ class Fleet:
     async def _admit(self, worker: Worker) -> None:
         """Raw log-probs, a leaked top-k or a weight that did not load would all show as a gap."""
         prompt = self.card.tokenizer.encode("1 + 1 =")[: max(self.longest // 2, 1)]
-        probe = Round(0, 0, prompt, [Sample(0) for _ in range(self.config.samples_per_round)])
+        most = max(self.config.samples_per_round, self.config.eval_samples)
+        probe = Round(0, 0, prompt, [Sample(0) for _ in range(most)])
         tokens = min(PROBE_TOKENS, self.longest - len(prompt))
         try:
             context = (await worker.client.get("/v1/models", "data"))[0]["max_model_len"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import resource
 import threading
 import time
 from collections import deque
@@ -20,7 +21,7 @@ from ngu.errors import NguError
 from ngu.learner.learner import Learner
 from ngu.model.card import Card
 from ngu.rollout import Round, Source
-from ngu.workers.client import WorkerError
+from ngu.workers.client import RequestError, WorkerError
 from ngu.workers.fleet import Fleet
 from ngu.workers.servers import Worker
 
@@ -44,6 +45,10 @@ class VllmSampler:
     def __init__(self, config: Config, card: Card, workers: list[Worker], learner: Learner) -> None:
         self.config, self.lane = config, Lane()
         self.fleet = Fleet(config, card, workers, learner)
+        self._changing = threading.Lock()  # held while the weights change, and while they are sent
+        self._refused: str | None = None
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each round holds a socket
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._loop, self._wake = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._loop.run_forever, name="driver", daemon=True)
         self._thread.start()
@@ -67,14 +72,15 @@ class VllmSampler:
                 finished.append(lane.finished.get_nowait())
         for round_ in finished:
             del lane.pulled[round_]
-        if not finished and self._driving.done():
-            self._driving.result()  # raises
+        if not finished:  # so that no round is lost to an error
+            self._check()
         return finished
 
     @contextmanager
     def new_weights(self, version: int) -> Iterator[None]:
-        yield
-        self._submit(self.fleet.publish(version)).result()
+        with self._changing:
+            yield
+            self._submit(self.fleet.publish(version)).result()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -96,6 +102,22 @@ class VllmSampler:
         self._thread.join()
         self._loop.close()
 
+    def _check(self) -> None:
+        if self._driving.done():
+            self._driving.result()  # raises
+        if self._refused:
+            raise NguError(self._refused)
+        workers = self.fleet.workers
+        if any(worker.serving for worker in workers) or not self._changing.acquire(blocking=False):
+            return
+        try:  # one that has come back need not wait for the next step
+            self._submit(self.fleet.publish(self.fleet.version)).result()
+        finally:
+            self._changing.release()
+        if not any(worker.serving for worker in workers):
+            causes = "; ".join(f"{worker}: {worker.cause}" for worker in workers)
+            raise NguError(f"no vLLM worker is left. {causes}")
+
     def _submit(self, work: Coroutine[Any, Any, None]) -> Future[None]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
@@ -109,9 +131,6 @@ class VllmSampler:
         while True:
             lane, workers = self.lane, self.fleet.workers
             serving = [worker for worker in workers if worker.serving]
-            if not serving and not self.fleet.syncing:
-                causes = "; ".join(f"{worker}: {worker.cause}" for worker in workers)
-                raise NguError(f"no vLLM worker is left. {causes}")
             while serving:
                 worker = min(serving, key=lambda worker: len(worker.tasks))
                 if len(worker.tasks) * self.config.samples_per_round >= ROWS:
@@ -132,7 +151,9 @@ class VllmSampler:
         worker.tasks.remove(task)
         if task.cancelled():
             lane.returned.append(round_)
-        elif error := task.exception():
+        elif isinstance(error := task.exception(), RequestError):
+            self._refused = f"{worker} could not be given a round: {error}"
+        elif error:
             lane.returned.append(round_)
             self.fleet.drop(worker, str(error) if isinstance(error, WorkerError) else repr(error))
         else:

@@ -1,7 +1,6 @@
 """Which workers a run has, and the `vllm serve` processes of those that it starts itself."""
 
 import asyncio
-import ipaddress
 import os
 import shlex
 import shutil
@@ -19,6 +18,7 @@ from ngu import hardware
 from ngu.config import Config
 from ngu.errors import NguError
 from ngu.guard import Guarded
+from ngu.network import is_loopback, prepare_collectives
 from ngu.workers.client import Client
 
 # torchrun's settings, and our allocator's, would mislead a server.
@@ -61,6 +61,7 @@ class Worker:
     serving: bool = False  # it has whole, current weights and takes rounds
     reachable: bool = False  # it answers, and so takes part in the next sync
     cause: str = "it has not answered yet"  # why it is not serving
+    refusals: int = 0  # times in a row that it answered, yet could not be put in service
     progress_s: float = 0.0  # when it last did work, or had none
     tasks: set[asyncio.Task[None]] = field(default_factory=set)  # one for each round that it has
 
@@ -81,8 +82,7 @@ def start_workers(config: Config, longest: int) -> Iterator[list[Worker]]:
         extra = shlex.split(config.vllm_args)
     except ValueError as error:
         raise NguError(f"--vllm-args: {error}") from error
-    if _is_loopback(config.sync_address) and hardware.is_one_node():
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    prepare_collectives(config)
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(NOT_INHERITED)}
     command = [
         *(config.vllm_program, "serve", config.model, "--max-model-len", str(longest)),
@@ -135,14 +135,7 @@ def _check_addresses(config: Config) -> None:
     except OSError as error:
         raise NguError(f"cannot listen on --sync-address {config.sync_address}: {error}") from error
     for url in config.vllm_urls:
-        if _is_loopback(config.sync_address) and not _is_loopback(urlsplit(url).hostname or ""):
+        if is_loopback(config.sync_address) and not is_loopback(urlsplit(url).hostname or ""):
             raise NguError(f"set --sync-address to this machine's address as {url} reaches it")
     if len({url.rstrip("/") for url in config.vllm_urls}) < len(config.vllm_urls):
         raise NguError("--vllm-urls names a server twice")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -16,7 +16,6 @@ from ngu.workers.client import WorkerError
 from ngu.workers.export import exported
 from ngu.workers.servers import Worker
 
-ATTEMPTS = 3
 PATIENCE = 3  # time-outs for a call that itself waits for peers, and then loads
 
 Failures = dict[Worker, str]
@@ -32,25 +31,30 @@ class Sync:
     async def send(self, workers: list[Worker], label: str) -> Failures:
         """Returns the workers that did not get the weights, with the reasons."""
         failures: Failures = {}
-        for attempt in range(ATTEMPTS):
+        for _ in range(2):
             # One lost worker fails the broadcast for all. Pausing again shows which it was.
             failures |= await _each(workers, _pause)
             if not (workers := [worker for worker in workers if worker not in failures]):
+                return failures
+            if not await self._transfer(workers):
                 break
-            is_same = workers == self.members and all(worker.serving for worker in workers)
-            broken = {} if is_same else await self._join(workers)
-            broken = broken or await self._update(workers)
-            if not broken:
-                return failures | await _each(workers, lambda worker: _resume(worker, label))
-            self.close()
-            if attempt == ATTEMPTS - 1:
-                failures |= dict.fromkeys(workers, next(iter(broken.values()))) | broken
-        return failures
+        else:  # one that answers must be at fault
+            for worker in workers:
+                failures |= await self._transfer([worker])
+        whole = [worker for worker in workers if worker not in failures]
+        return failures | await _each(whole, lambda worker: _resume(worker, label))
 
     def close(self) -> None:
         if self.channel:
             self.channel.close()
         self.channel, self.members = None, []
+
+    async def _transfer(self, workers: list[Worker]) -> Failures:
+        is_same = workers == self.members and all(worker.serving for worker in workers)
+        failures = {} if is_same else await self._join(workers)
+        if failures := failures or await self._update(workers):
+            self.close()
+        return failures
 
     async def _join(self, workers: list[Worker]) -> Failures:
         self.close()
@@ -82,15 +86,17 @@ class Sync:
     async def _update(self, workers: list[Worker]) -> Failures:
         body = {"update_info": {"layout": self.layout}}
 
-        async def receive(worker: Worker) -> None:
+        async def begin(worker: Worker) -> None:
             await worker.client.call("/start_weight_update", {})
+
+        async def receive(worker: Worker) -> None:
             await worker.client.call("/update_weights", body, PATIENCE)
 
         def broadcast() -> None:
             assert self.channel
             self.channel.send(self.layout, exported(self.model))
 
-        return await self._together(workers, receive, broadcast)
+        return await _each(workers, begin) or await self._together(workers, receive, broadcast)
 
     async def _together(
         self,

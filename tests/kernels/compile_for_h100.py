@@ -9,6 +9,8 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ from bench.shapes import CONTEXT, random_model
 from ngu.kernels import dispatch
 from ngu.kernels.advantages import token_advantages
 from ngu.kernels.loss import Objective, head_loss
-from ngu.kernels.paged_attention import tile_rows
+from ngu.kernels.paged_attention import Scores, tile_rows
 from ngu.learner.weights import Weights
 from ngu.model.fused import FusedModel
 from ngu.model.tree import Tree
@@ -28,6 +30,7 @@ from ngu.sampler.runner import Runner
 from ngu.sampler.steps import Geometry
 
 META = torch.device("meta")
+KINDS = defaultdict(lambda: "*", {int: "i", float: "fp", type(None): "constexpr"})
 
 
 class Hopper:
@@ -44,14 +47,18 @@ class Hopper:
 def launch_everything(shape):
     original = random_model(shape, META, num_hidden_layers=2)
     config, model = original.config, FusedModel(original)
-    weights = Weights(model, torch.bfloat16, 0.0)
+    # The tiny shape stands for the rarer variants: fp32, a window and soft caps.
+    dtype, cap = (torch.float32, 30.0) if shape == "tiny" else (torch.bfloat16, None)
+    weights = Weights(model, dtype, 0.0)
+    head = replace(model.head, cap=cap)
+    if cap:
+        model.layers[0].scores = Scores(0.25, 100, cap)
 
     kv_heads = config.num_key_value_heads
-    cache = torch.empty(
-        2, 2 * kv_heads, 1 << 16, config.head_dim, dtype=torch.bfloat16, device=META
-    )
+    cache = torch.empty(2, 2 * kv_heads, 1 << 16, config.head_dim, dtype=dtype, device=META)
     geometry = Geometry(16, tile_rows(config.num_attention_heads // kv_heads), CONTEXT, True)
     runner = Runner(model, cache, geometry, 0.7, 2048, (2048, 12_000))
+    runner.head = head
     for rows, decoding in [(8, True), (1024, True), (2048, False)]:
         runner._forward(rows, decoding)
 
@@ -63,7 +70,7 @@ def launch_everything(shape):
         Objective(ones, ones, None, 0.0, 9),
         Objective(ones, ones, ones, 0.1, 9),
     ):
-        head_loss(hidden.detach(), model.head, tree.tokens, 64, objective)
+        head_loss(hidden.detach(), head, tree.tokens, 64, objective)
     hidden.backward(hidden)
     del weights
     for cap in (None, 1.0):
@@ -94,6 +101,10 @@ def main():
         def launch(*args, **kwargs):
             result = kernel.run(*args, grid=grid, warmup=True, **kwargs)
             compiled[result.hash] = result
+            # An annotation overrides a value's own type, and the launch would then fail.
+            for name, value in zip(kernel.arg_names, args, strict=False):
+                kind = result.src.signature[name]
+                assert kind == "constexpr" or kind.startswith(KINDS[type(value)]), (name, kind)
 
         return launch
 

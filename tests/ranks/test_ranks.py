@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from ngu import Config
 from ngu.learner.storage import OPTIMIZER
+from ngu.network import prepare_collectives
 from tests import runs
 from tests.audit import audit
 from tests.run.test_checkpoint import history
@@ -73,3 +75,24 @@ def test_an_error_is_said_once_and_ends_every_rank(lab, settings):
     process = lab.start(launcher=runs.torchrun(2), **settings)
     text = process.communicate(timeout=100)[0]
     assert process.returncode and text.count("error: ") == 1, text
+
+
+def test_pitfall_33_no_rank_outlives_a_killed_torchrun(lab):
+    process = lab.start(launcher=runs.torchrun(2), steps=10**6, lr=0)
+    lab.wait_for_steps(1, process)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    runs.assert_all_end(children)
+    process.communicate()
+
+
+@pytest.mark.parametrize(
+    ("world", "address", "kept"),
+    [("2", "127.0.0.1", {"GLOO", "NCCL"}), ("2", "node1", {"GLOO"}), ("4", "127.0.0.1", set())],
+)
+def test_collectives_leave_loopback_only_for_peers_on_other_nodes(
+    monkeypatch, world, address, kept
+):
+    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": "2"})
+    prepare_collectives(Config(sampler="vllm", sync_address=address))
+    assert {name[:4] for name, value in os.environ.items() if value == "lo"} == kept

@@ -48,7 +48,7 @@ def grade(completion, gold):
         ("The area is 24 cm².", "24", "2"),
         ("The area is 24 m^2.", "24", "2"),
         ("So the total is **46**.", "46", "4"),
-        (r"We get \sqrt{4}.", "2", "4"),
+        (r"We get \sqrt{8}.", r"2\sqrt2", "8"),
         (r"So it is $\frac{\pi}{2}$ in all.", r"\frac\pi2", "2"),
         ("The answer is 46, the sum of 12 and 34.", "46", "34"),
         ("The answer is 46 because 12 + 34 gives it.", "46", "34"),
@@ -94,7 +94,7 @@ def test_the_final_answer_is_found(completion, right, wrong):
         ("5", r"\textbf{5}", r"x \ge 5"),
         ("5", r"\text{5}", "x >= 5"),
         ("12", r"12^{\text{th}}", "12^2"),
-        ("1024", "2^{10}", "1000 + 24"),
+        ("2^{10}", "1024", "1000"),
         ("46", "12 + 34 = 46", "12 + 34"),
         (r"\frac12", ".5", "0.51"),
         (r"\frac{1}{3}", "0.333333", "0.33"),
@@ -256,8 +256,8 @@ def test_a_stuck_comparison_is_wrong_on_any_thread(monkeypatch):
     monkeypatch.setattr(maths.grader, "timeout_s", 0.7)
     before = maths.grader.timeouts
     with ThreadPoolExecutor(1) as thread:
-        answers = [r"\boxed{9^{9^{9^9}}}", r"\boxed{\sqrt{4}}"]
-        assert thread.submit(math_reward, answers, ["2", "2"]).result(30) == [0, 1]
+        answers = [r"\boxed{9^{9^{9^9}}}", r"\boxed{\sqrt{8}}"]
+        assert thread.submit(math_reward, answers, [r"2\sqrt2"] * 2).result(30) == [0, 1]
     assert maths.grader.timeouts == before + 1
 
 
@@ -273,3 +273,28 @@ math_reward(["2x"], ["x + x"])
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env)
     assert run.stdout == "[1.0, 1.0, 0.0]\n"
     assert "pip install math-verify" in run.stderr
+
+
+@pytest.mark.parametrize(
+    "echo",
+    [
+        "12 + 34 ≈ 99",  # a model found this one, and reached a pass rate of 1 with it
+        'The answer is "12 + 34"',
+        r"\boxed{\frac{12 + 34}{1}}",
+        r"\boxed{\sqrt{(12 + 34)^2}}",
+        r"\boxed{(2)(23)}",
+        r"\boxed{x = 12 + 34}",
+        r"\boxed{\{12 + 34\}}",
+        r"\boxed{12 + 34 + 10^{-99} \pi}",
+        r"\boxed{(12 + 34)^\circ}",
+        r"\boxed{x - 12 = 34 + 0x}",
+        r"\boxed{47 \approx 46}",
+    ],
+)
+def test_repeating_the_question_earns_nothing(echo):
+    assert [grade(echo, gold) for gold in ("46", "46.0", "x = 46", r"46^\circ")] == [0] * 4
+
+
+def test_an_approximate_sign_leaves_a_right_answer_right():
+    assert grade("12 + 34 ≈ 46", "46") == grade(r"$\frac13 \approx 0.3$", "1/3") == 1
+    assert grade(r"\boxed{\sqrt{1/2}}", "0.707") == grade(r"$\sqrt2 \approx 1.4$", r"\sqrt2") == 1

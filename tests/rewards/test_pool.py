@@ -49,8 +49,12 @@ async def obey_later(solution_str):
 
 def test_pitfall_23_stuck_answers_time_out_and_the_queue_behind_them_does_not():
     with Scorer(Config(reward_workers=1, reward_timeout_s=0.7)) as scorer:
-        stuck = [submit(scorer, r"\boxed{9^{9^{9^9}}}", "4") for _ in range(2)]
-        right = [submit(scorer, r"\boxed{4}", r"\boxed{\sqrt{16}}") for _ in range(250)]
+
+        def ask(*texts):  # the gold is a formula, so that each answer goes to sympy
+            return scorer.submit(Problem(0, "", [], "2^2", {}), list(texts).copy, [[1], [1]], 0)
+
+        stuck = [ask(r"\boxed{9^{9^{9^9}}}", "4") for _ in range(2)]
+        right = [ask(r"\boxed{4}", r"\boxed{\sqrt{16}}") for _ in range(250)]
         for future in stuck:
             scores = future.result(60)
             assert (scores.rewards, scores.timeouts, scores.error) == ([0, 1], 1, None)

@@ -35,7 +35,8 @@ def history(folder):
     "settings",
     [{"staleness": 0}, {"staleness": 1, "kl": 0.1}, {"staleness": 3, "dtype": "bfloat16"}],
 )
-def test_pitfall_35_six_steps_equal_three_and_three(lab, settings):
+def test_pitfall_35_six_steps_equal_three_and_three(lab, settings, device):
+    settings = settings | {"device": device.type}
     lab.train(steps=6, out=lab.root / "unbroken", **settings)
     lab.train(steps=3, **settings)
     train(parse(["--resume", "--out", str(lab.out), "--steps", "6"]))

@@ -44,16 +44,16 @@ def test_pitfall_34_two_runs_at_once_each_learn_their_own_weights(lab):
     assert len({(out / "checkpoint-25/model.safetensors").read_bytes() for out in outs}) == 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_pitfall_33_a_signal_in_mid_run_leaves_no_process_and_a_run_that_resumes(lab, number):
     process = lab.start(steps=10**6, lr=0)
     lab.wait_for_steps(2, process)
     children = psutil.Process(process.pid).children(recursive=True)
+    process.stdout.close()  # as when the signal ends the terminal or `tee` too
     process.send_signal(number)
-    process.communicate(timeout=60)
-    assert process.returncode == (128 + number if number == signal.SIGTERM else -number)
+    assert process.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
     runs.assert_all_end(children)
-    assert any(lab.out.glob("checkpoint-*")) == (number == signal.SIGTERM)
+    assert any(lab.out.glob("checkpoint-*")) == (number != signal.SIGKILL)
     steps = len(lab.lines("metrics")) + 1
     lab.train(steps=steps, lr=0, resume=True)
     assert lab.column("metrics", "step") == list(range(1, steps + 1))

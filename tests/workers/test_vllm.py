@@ -14,6 +14,7 @@ from ngu.errors import Interrupted
 from ngu.learner.learner import Learner
 from ngu.model.tree import Tree
 from ngu.workers import channel
+from ngu.workers.client import Client
 from tests import runs, tiny
 from tests.audit import audit
 from tests.scripted import lines
@@ -183,6 +184,37 @@ def test_pitfall_32_a_hung_worker_gives_its_rounds_back_and_rejoins(lab, servers
     assert max(lab.column("metrics", "logp_gap")) < TOLERANCE
     assert "worker 1" in capsys.readouterr().out.partition("out of service")[0]
     runs.assert_no_chain_is_lost(lab.out, 0)
+
+
+def test_a_worker_that_answers_but_cannot_load_takes_no_other_with_it(lab, servers):
+    call, broken = Client.call, []
+
+    def misnamed(client, route, body=None, *rest):
+        if route == "/update_weights" and client.address in broken:
+            first, *others = body["update_info"]["layout"]
+            body = {"update_info": {"layout": [[("x", *first[0][1:]), *first[1:]], *others]}}
+        return call(client, route, body, *rest)
+
+    lab.monkeypatch.setattr(Client, "call", misnamed)
+    lab.after("finish_step", lambda loop: broken.append(servers[0].url))
+    lab.train(**using(*servers, staleness=0, lr=3e-3, worker_timeout_s=10))
+    assert {r["worker"] for r in lab.lines("rounds") if r["step"] > 2} == {1}
+    assert max(lab.column("metrics", "logp_gap")) < TOLERANCE
+    assert servers[0].call("/is_paused")["is_paused"]
+
+
+def test_a_worker_that_is_back_takes_over_from_the_last_one_at_once(lab, servers):
+    def interfere(loop):
+        sampler = loop.sampler
+        if loop.state.version == 1:
+            for worker in sampler.fleet.workers:
+                sampler._loop.call_soon_threadsafe(sampler.fleet.drop, worker, "a test")
+                while worker.serving or not worker.reachable:
+                    time.sleep(0.05)
+
+    lab.after("finish_step", interfere)
+    lab.train(**using(*servers))
+    assert_whole(lab, 4)
 
 
 def test_pitfall_32_a_worker_dies_in_mid_sync_and_then_the_last_one(lab, servers):
