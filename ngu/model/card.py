@@ -56,7 +56,6 @@ def read_card(name: str) -> Card:
 
 
 def read_generation(name: str | Path) -> GenerationConfig | None:
-    """The shipped generation config, cut down to its tokens if transformers would not save it."""
     try:
         path = cached_file(name, "generation_config.json")
     except OSError:  # the file is optional
@@ -65,6 +64,11 @@ def read_generation(name: str | Path) -> GenerationConfig | None:
         settings = dict(json.loads(Path(str(path)).read_bytes()))
     except (TypeError, ValueError) as error:
         raise NguError(f"{path} is damaged: {error}") from error
+    return savable(settings)
+
+
+def savable(settings: dict[str, Any]) -> GenerationConfig:
+    """A generation config, cut down to its tokens if transformers would not save it."""
     try:
         generation = GenerationConfig(**settings)
         generation.validate(strict=True)

@@ -17,7 +17,7 @@ from ngu.errors import NguError
 from ngu.kernels.paged_attention import Scores
 from ngu.kernels.softmax import to_logits_torch
 from ngu.model.base import Model, Shape, point_at
-from ngu.model.card import read_generation
+from ngu.model.card import read_generation, savable
 from ngu.model.fused import FusedModel
 from ngu.model.general import OWN_ATTENTION, GeneralModel, Mask
 from ngu.model.tree import Tree
@@ -41,6 +41,8 @@ def read_weights(source: str | Path, dtype: torch.dtype, device: torch.device) -
         raise NguError(f"cannot load the weights of {source}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise NguError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
+    if made := getattr(original, "generation_config", None):  # perhaps from an old config.json
+        original.generation_config = savable(made.to_diff_dict())
     return original.to(device)
 
 

@@ -138,6 +138,7 @@ def test_trl_functions_get_trls_arguments():
 
 
 def test_trls_own_rewards_work_unchanged():
+    pytest.importorskip("trl")
     from trl.rewards import accuracy_reward, get_soft_overlong_punishment
 
     functions = [accuracy_reward, get_soft_overlong_punishment(12, 2)]
