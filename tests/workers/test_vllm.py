@@ -1,5 +1,6 @@
 """Training through real vLLM servers. Run these with `make test-vllm`."""
 
+import copy
 import json
 import signal
 import time
@@ -13,6 +14,7 @@ from ngu import NguError
 from ngu.errors import Interrupted
 from ngu.learner.learner import Learner
 from ngu.model.tree import Tree
+from ngu.rollout import derive_seed
 from ngu.workers import channel
 from ngu.workers.client import Client
 from tests import runs, tiny
@@ -105,6 +107,37 @@ def test_pitfall_25_26_27_both_workers_match_the_learner_after_each_sync(lab, se
     assert len(gaps) >= 16 and max(gaps) < TOLERANCE
     assert set(lab.column("rounds", "worker")) == {0, 1}
     assert all(r["version"] == r["step"] - 1 for r in lab.lines("rounds"))
+
+
+def test_pitfall_28_a_sample_goes_on_through_syncs_with_each_versions_log_probs(lab, servers):
+    call, long, policies = Client.call, [], {0: AutoModelForCausalLM.from_pretrained(lab.model)}
+
+    async def lengthen_the_first(client, route, body=None, *rest):
+        is_first = "generate" in route and body["sampling_params"]["seed"] == derive_seed(
+            0, 0, 0, 0
+        )
+        if is_first:
+            body["sampling_params"] |= {"ignore_eos": True, "stop_token_ids": [], "max_tokens": 300}
+        content = await call(client, route, body, *rest)
+        if is_first:
+            long.append((body["token_ids"], json.loads(content)["choices"][0]))
+        return content
+
+    def keep(loop):
+        policies[loop.state.version] = copy.deepcopy(loop.learner.model.original).cpu()
+        while loop.state.version == 3 and not long:
+            time.sleep(0.05)
+
+    lab.monkeypatch.setattr(Client, "call", lengthen_the_first)
+    lab.after("finish_step", keep)
+    lab.train(**using(servers[0], lr=3e-3))
+    [(prompt, choice)] = long
+    served = torch.tensor([token["logprob"] for token in choice["logprobs"]["content"]])
+    assert len(served) == 300 and len(choice["weight_versions"]) > 1
+    for span in choice["weight_versions"]:
+        policy = policies[int(span["version"].rpartition("-")[2])]
+        gaps = tiny.own_logps(policy, prompt, choice["token_ids"]) - served
+        assert gaps[span["start"] : span["end"]].abs().max() < TOLERANCE
 
 
 def test_pitfall_08_workers_and_rounds_draw_different_samples(lab, servers):
