@@ -4,7 +4,6 @@ The prompt is six digits, and the answer is the last of them. Exits non-zero unl
 """
 
 import argparse
-import json
 import random
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from bench import timing
 from ngu import Config
 from ngu.train import train
 from tests import tiny
+from tests.scripted import lines
 
 
 def starts_with_answer(completions: list[str], answer: list[str]) -> list[float]:
@@ -30,8 +30,8 @@ def main() -> None:
         model, out = tiny.save(Path(folder, "model"), initializer_range=0.02), Path(folder, "run")
         config = Config(model=model, out=str(out), steps=100, lr=3e-3, max_new_tokens=4)
         train(config, rows, starts_with_answer)
-        before, after = (json.loads(line)["pass@1"] for line in (out / "eval.jsonl").open())
-        steps = [json.loads(line) for line in (out / "metrics.jsonl").open()]
+        before, after = (line["pass@1"] for line in lines(out, "eval"))
+        steps = lines(out, "metrics")
     result = {"pass@1_before": before, "pass@1_after": after, "wall_s": steps[-1]["wall_s"]}
     timing.save(args.results, "learn", result | {"retried": sum(s["retried"] for s in steps)})
     if not before < 0.2 < 0.5 < after:

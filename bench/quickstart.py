@@ -1,14 +1,13 @@
 """The quickstart on three seeds, each in a process of its own: scores, time and peak memory."""
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from bench import timing
+from tests.scripted import lines
 
 
 def main() -> None:
@@ -22,8 +21,7 @@ def main() -> None:
                 "s": round(time.monotonic() - started),
                 "peak_gb": usage.ru_maxrss * 1024 / 1e9,
             }
-            evaluations = map(json.loads, Path(out, "eval.jsonl").read_text().splitlines())
-            for name, line in zip(("before", "after"), evaluations, strict=True):
+            for name, line in zip(("before", "after"), lines(out, "eval"), strict=True):
                 rungs = {rung: bucket["pass@1"] for rung, bucket in line["buckets"].items()}
                 result[name] = {"all": line["pass@1"], **rungs}
         timing.save(timing.RESULTS / "quickstart.json", f"seed {seed}", result)

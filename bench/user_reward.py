@@ -3,15 +3,14 @@
 The two pay the same, so both runs draw the same samples and their steps can be compared in pairs.
 """
 
-import json
 import tempfile
 from itertools import pairwise
-from pathlib import Path
 
 from bench import timing
 from bench.versus_trl import WORKLOADS, rows_of
 from ngu import Config
 from ngu.train import train
+from tests.scripted import lines
 
 REWARD = """
 from ngu.rewards import math_reward
@@ -27,8 +26,8 @@ def steps(reward: str) -> tuple[list[float], int]:
         settings = {"steps": 6, "max_new_tokens": 24, "refill": False, "retry_prob": 0}
         config = Config(out=out, reward=(reward,), eval_every=0, prompts_per_batch=8, **settings)
         train(config, rows_of(WORKLOADS["sums"], None))
-        lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
-    return [b["wall_s"] - a["wall_s"] for a, b in pairwise(lines)], lines[-1]["sampled_tokens"]
+        logged = lines(out, "metrics")
+    return [b["wall_s"] - a["wall_s"] for a, b in pairwise(logged)], logged[-1]["sampled_tokens"]
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import socket
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -34,6 +35,7 @@ from ngu.workers.client import Client
 from ngu.workers.export import exported
 from ngu.workers.servers import Worker
 from ngu.workers.sync import Sync
+from tests.scripted import lines
 from tests.workers.servers import DEVICE, ON_GPUS, Server
 
 PAIRS = 10
@@ -41,10 +43,7 @@ WORKERS, SAMPLES, LENGTH = 64, 4, 1000
 ROUNDS, PROMPT, NEW = (64, 250, 250) if ON_GPUS else (16, 42, 32)
 
 
-def timed(work: timing.Work) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+timed = partial(timing.seconds, device=torch.device("cpu"))  # by the host's clock, on a GPU too
 
 
 def receive_bare(address: tuple[str, int], size: int) -> None:
@@ -216,7 +215,7 @@ def driver(model: str, folder: Path) -> dict[str, Any]:
             Loop(run).train()
     finally:
         scripts.kill()
-    steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").open()]
+    steps = lines(folder / "run", "metrics")
     tokens, wall_s = (steps[-1][key] - steps[0][key] for key in ("sampled_tokens", "wall_s"))
     return {"tokens_per_s": timing.spread(alone), "loop_tokens_per_s": round(tokens / wall_s)}
 

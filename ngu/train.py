@@ -78,7 +78,8 @@ class Loop:
         self.state: State = run.state
         self.queue = PromptQueue(self.config.outstanding_rounds)
         self.scores: dict[Round, Future[Scores]] = {}
-        self.problems: dict[int, Problem] = {}  # of the live chains, since reading one tokenises it
+        # Each live chain's problem is kept, since reading one tokenises it.
+        self.problems = {number: self.draw_problem(number) for number in self.state.chains}
         self.step: Future[dict[str, float]] | None = None  # on the first of `state.closed`
 
         # A resumed run has rounds at every stage. Put each back where it was.
@@ -148,22 +149,21 @@ class Loop:
             state.batch = Batch(tally=state.batch.tally)
 
     def start_chain(self) -> None:
-        self.request(self.state.next_chain, Chain())
+        number = self.state.next_chain
+        self.problems[number] = self.draw_problem(number)
+        self.request(number, Chain())
         self.state.next_chain += 1
 
     def request(self, number: int, chain: Chain[Sample]) -> None:
         """Ask for a chain's next round. A retry goes to the back of the queue like any other."""
         self.state.chains[number] = chain
-        self.problem(number)  # now, so that `next_round` has only to read it
         self.queue.put(number, chain.rounds, self.state.version)
 
-    def problem(self, chain: int) -> Problem:
+    def draw_problem(self, chain: int) -> Problem:
         """Chains are numbered through the whole run, and the data is reshuffled each epoch."""
-        if chain not in self.problems:
-            data = self.run.data.train
-            epoch, place = divmod(chain, len(data))
-            self.problems[chain] = data[shuffled(self.config.seed, epoch, len(data))[place]]
-        return self.problems[chain]
+        data = self.run.data.train
+        epoch, place = divmod(chain, len(data))
+        return data[shuffled(self.config.seed, epoch, len(data))[place]]
 
     def next_round(self) -> Round | None:
         """The sampler calls this whenever it has room, from any thread."""
@@ -185,7 +185,7 @@ class Loop:
             self.score(round_)
 
     def score(self, round_: Round) -> None:
-        self.scores[round_] = self.run.score(self.problem(round_.chain), round_)
+        self.scores[round_] = self.run.score(self.problems[round_.chain], round_)
 
     def is_time_to_judge(self) -> bool:
         """Rounds are judged in the order that they finished, a fixed number of turns later.
@@ -222,7 +222,7 @@ class Loop:
         return True
 
     def account(self, round_: Round, scores: Scores, verdict: Verdict[Sample], lag: int) -> None:
-        state, problem = self.state, self.problem(round_.chain)
+        state, problem = self.state, self.problems[round_.chain]
         state.batch.tally.add(round_, scores, verdict, lag)
         if verdict.group:
             state.since_group = Tally()

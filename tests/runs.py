@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from ngu import Config
 from ngu.run.checkpoint import checkpoints, read_state
 from ngu.train import Loop, train
 from tests import scripted, tiny
+from tests.processes import eventually, is_gone
 
 REWARD = '''
 def digits(completions, **kwargs):
@@ -127,17 +127,8 @@ def assert_no_chain_is_lost(folder, outstanding):
 
 
 def assert_all_end(processes):
-    def is_running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     assert processes
-    deadline = time.monotonic() + 15
-    while left := list(filter(is_running, processes)):
-        assert time.monotonic() < deadline, left
-        time.sleep(0.05)
+    eventually(lambda: all(map(is_gone, processes)))
 
 
 @pytest.fixture(scope="session")

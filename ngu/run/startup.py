@@ -141,17 +141,18 @@ def _start_engine(
     from ngu.ranks.engine import load_team_engine
 
     inputs = (config, card, longest_prompt, checkpoint)
+    longest = card.longest(config, longest_prompt)
     if config.sampler == "vllm":  # they start up while the learner loads
         from ngu.workers.servers import start_workers
 
-        workers = stack.enter_context(start_workers(config, card.longest(config, longest_prompt)))
+        workers = stack.enter_context(start_workers(config, longest))
     engine = load_team_engine(team, *inputs) if team else load_engine(*inputs)
     if engine.sampler:
         return engine.sampler, engine.learner
     from ngu.workers.sampler import VllmSampler
 
     sampler = stack.enter_context(closing(VllmSampler(config, card, workers, engine.learner)))
-    sampler.start(version, card.longest(config, longest_prompt))
+    sampler.start(version, longest)
     return sampler, engine.learner
 
 

@@ -12,25 +12,13 @@ import pytest
 from ngu.config import Config
 from ngu.problem import Problem
 from ngu.rewards import Scorer
+from tests.processes import eventually, is_gone
 
 PROBLEM = Problem(0, "What is 2 + 2?", [1], "4", {})
 
 
 def submit(scorer, *texts):
     return scorer.submit(PROBLEM, list(texts).copy, [[1]] * len(texts), 0)
-
-
-def eventually(condition, seconds=15):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def obey(solution_str):
