@@ -27,7 +27,7 @@ from bench import timing
 from ngu import Config, hardware
 from ngu.engine import load_engine
 from ngu.model.card import read_card
-from ngu.rollout import Round, Sample, derive_seed
+from ngu.rollout import Round, Sample, Sampling, derive_seed
 from ngu.run.startup import open_run
 from ngu.train import Loop
 from ngu.workers.channel import Channel
@@ -39,6 +39,7 @@ from tests.scripted import lines
 from tests.workers.servers import DEVICE, ON_GPUS, Server
 
 PAIRS = 10
+SETTINGS = Sampling(1.0), frozenset(), "bench-"
 WORKERS, SAMPLES, LENGTH = 64, 4, 1000
 ROUNDS, PROMPT, NEW = (64, 250, 250) if ON_GPUS else (16, 42, 32)
 
@@ -72,7 +73,7 @@ def sync(config: Config, engine: Any, worker: Worker, run: Any) -> dict[str, Any
 
     def ours() -> float:
         syncs.append(timed(send))
-        request = worker.client.generate(Round(0, 0, [1], [Sample(0)]), 1, 1, frozenset(), "bench-")
+        request = worker.client.generate(Round(0, 0, [1], [Sample(0)]), 1, *SETTINGS)
         first_tokens.append(syncs[-1] + timed(lambda: run(request)))
         return syncs[-1]
 
@@ -119,7 +120,7 @@ def sampler(config: Config, engine: Any, worker: Worker, run: Any) -> dict[str, 
 
     def peer() -> float:
         async def drain() -> None:
-            await asyncio.gather(*(generate(r, NEW, 1, frozenset(), "bench-") for r in made))
+            await asyncio.gather(*(generate(r, NEW, *SETTINGS) for r in made))
 
         made, generate = rounds(), worker.client.generate
         return per_token(made, lambda: run(drain()))
@@ -186,7 +187,7 @@ def driver(model: str, folder: Path) -> dict[str, Any]:
     scripts.start()
     whole = SimpleNamespace(head=SimpleNamespace(weight=torch.zeros(1)))
     learner = SimpleNamespace(weights=SimpleNamespace(whole=whole), save=lambda folder: None)
-    learner.step, learner.logp_gap = lambda groups: {"grad_norm": 1.0}, lambda groups: 0.0
+    learner.step = lambda groups: {"grad_norm": 1.0}
 
     async def succeed(*_: Any) -> dict:
         return {}
@@ -207,10 +208,11 @@ def driver(model: str, folder: Path) -> dict[str, Any]:
         with (
             patch("ngu.engine.load_engine", lambda *_: engine),
             patch("ngu.workers.sync.exported", lambda model: []),
+            patch("ngu.workers.fleet.logp_gap", lambda *_: 0.0),
             patch.multiple(Sync, _join=succeed, _update=succeed),
             open_run(config, rows, first_is_right, None) as run,
         ):
-            with run.sampler.aside():
+            with run.sampler.aside(Sampling(1.0)):
                 alone = [drive(run.sampler, config.prompts_per_batch) for _ in range(5)]
             Loop(run).train()
     finally:

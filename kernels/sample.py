@@ -35,20 +35,21 @@ def sample_torch(
 ) -> tuple[Tensor, Tensor]:
     """raw [B, V], keys [B] int64 -> tokens [B] int64, log-probs [B] fp32."""
     logits = to_logits_torch(raw, scale, cap)
-    if ragged := -raw.shape[1] % BLOCK:
+    width = min(BLOCK, raw.shape[1])
+    if ragged := -raw.shape[1] % width:
         logits = F.pad(logits, (0, ragged), value=-torch.inf)
-    logits = logits.unflatten(1, (-1, BLOCK))  # [B, blocks, BLOCK]
+    logits = logits.unflatten(1, (-1, width))  # [B, blocks, width]
     masses = logsumexp_torch(logits)[..., 0].contiguous()
 
     # numpy, because torch has no unsigned 64-bit arithmetic
-    candidates = np.arange(BLOCK + masses.shape[1], dtype=np.uint64)
+    candidates = np.r_[:width, BLOCK : BLOCK + masses.shape[1]].astype(np.uint64)
     streams = _mix_numpy(keys.cpu().numpy().astype(np.uint64))[:, None]
     bits = _mix_numpy(streams + candidates * GOLDEN.value) >> 12
     noise = torch.from_numpy(-np.log(-np.log((bits + 0.5) / 2**52))).to(raw.device)
 
     rows = torch.arange(len(raw), device=raw.device)
-    block = (masses + noise[:, BLOCK:]).argmax(1)
-    place = (logits[rows, block] + noise[:, :BLOCK]).argmax(1)
+    block = (masses + noise[:, width:]).argmax(1)
+    place = (logits[rows, block] + noise[:, :width]).argmax(1)
     return block * BLOCK + place, (logits[rows, block, place] - masses.logsumexp(1)).float()
 
 

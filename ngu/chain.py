@@ -99,7 +99,12 @@ def judge(
     if config.advantage == "downsample":
         half = min(len(positives), len(negatives))
         members = tuple(members[i] for i in sorted(positives[-half:] + negatives[-half:]))
-    return Verdict("train", "contrast", chain, Group(members, baseline, config.advantage))
+    elif config.advantage == "ada_seq":  # K samples, as near half positive as they allow
+        half = len(samples) // 2
+        kept = [*positives[:half], *negatives, *positives[half:]][: len(samples)]
+        members = tuple(members[i] for i in sorted(kept))
+    mode = "no_rescale" if config.advantage == "ada_seq" else config.advantage
+    return Verdict("train", "contrast", chain, Group(members, baseline, mode))
 
 
 def advantages(
@@ -122,6 +127,10 @@ def advantages(
         values[i] -= len(rewards) * (mean - anchor) / len(negatives)
     largest = max(map(abs, values))
     return values if cap is None or largest <= cap else [a * cap / largest for a in values]
+
+
+def is_binary(rewards: Sequence[float | None]) -> bool:
+    return all(r is None or min(abs(r), abs(r - 1)) <= EPS for r in rewards)
 
 
 def _split(rewards: Sequence[float]) -> tuple[list[int], list[int]]:

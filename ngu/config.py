@@ -34,15 +34,19 @@ class Config:
     """The run folder. None: a new one under runs/."""
     resume: bool = False
     """Continue the run in --out from its newest checkpoint, with its settings."""
+    init_from: str | None = None
+    """Start a new run from this checkpoint's weights and optimiser, under any arm or reward."""
     dry_run: bool = False
     """Check the data and rewards and show one prompt, without loading weights."""
 
     # Data
 
     data: str = "arithmetic"
-    """A JSONL, JSON, CSV, TSV or Parquet file, a hub id, or the built-in task `arithmetic`."""
+    """A JSONL, JSON, CSV, TSV or Parquet file, a hub id, `arithmetic` or `manufactoria`."""
+    max_prompts: int | None = None
+    """Train on a random subset of this size, the same in every run."""
     eval_data: str | None = None
-    """Evaluation problems. None: hold out a tenth of the data, 128 prompts at most."""
+    """Evaluation problems, or several sets as `A + B`. None: a tenth of the data, 128 at most."""
     prompt_column: str | None = None
     """The column with the prompts, where it has an unusual name."""
     answer_column: str | None = None
@@ -63,7 +67,7 @@ class Config:
     # Rewards
 
     reward: tuple[str, ...] = ("math",)
-    """One or more of `math`, FILE.py:FUNCTION and MODULE:FUNCTION, in TRL's or verl's form."""
+    """Any of math, manufactoria, manufactoria-all-pass, FILE.py:FUNCTION and MODULE:FUNCTION."""
     reward_weights: tuple[float, ...] = ()
     """A weight for each reward. Empty: all 1."""
     max_reward: float | None = None
@@ -81,6 +85,8 @@ class Config:
     """N: the groups in a batch."""
     samples_per_round: int = 4
     """K: the completions drawn for a prompt at a time."""
+    curriculum: bool = False
+    """Give each prompt a K of 4, 8, 16 or 32, by its pass rate in --difficulty."""
     retry_prob: float = 0.75
     """p: the chance that a failed prompt gets another round. 0 is plain GRPO."""
     max_age: int = 4
@@ -101,7 +107,7 @@ class Config:
     """Void a round that arrives more than this many versions late."""
     accept: Literal["better", "different"] = "better"
     """Which retry ends a chain: one that beats the first round, or one that differs from it."""
-    advantage: Literal["anchored", "no_rescale", "downsample"] = "anchored"
+    advantage: Literal["anchored", "no_rescale", "downsample", "ada_seq"] = "anchored"
     """How a chain of several rounds gets its advantages. anchored is the paper's rule."""
     advantage_cap: float | None = None
     """Scale an anchored group down so that no advantage exceeds this."""
@@ -110,6 +116,8 @@ class Config:
 
     steps: int = 100
     """Optimiser steps."""
+    max_sampled_tokens: int | None = None
+    """Stop sooner, at the step that reaches this many sampled tokens."""
     lr: float = 1e-6
     """AdamW's constant learning rate."""
     kl: float = 0.0
@@ -126,7 +134,7 @@ class Config:
     max_new_tokens: int = 1024
     """The longest completion, or less where the model's context leaves less."""
     temperature: float = 1.0
-    """Sampling temperature, in training and evaluation."""
+    """Sampling temperature."""
     sampler: Literal["embedded", "vllm"] = "embedded"
     """embedded takes turns with the learner on its device. vllm generates on other GPUs."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -159,6 +167,16 @@ class Config:
     """Evaluate at the start, at the end and every so many steps. 0 turns evaluation off."""
     eval_samples: int = 4
     """Completions for each evaluation problem."""
+    eval_temperature: float | None = None
+    """Temperature of evaluations. None: as in training."""
+    eval_top_p: float = 1.0
+    """Evaluations draw only from the likeliest tokens that hold this much probability."""
+    difficulty: str | None = None
+    """A file of pass rates and buckets that runs share. If it is missing, it is measured first."""
+    difficulty_samples: int = 32
+    """Completions that measure an evaluation problem's difficulty. Others get 32 at most."""
+    bucket_rule: Literal["quartiles", "nearest", "halves"] = "quartiles"
+    """How a new --difficulty file is cut into buckets. The paper uses nearest and halves."""
     save_every: int = 100
     """Save a checkpoint every so many steps. 0 saves only at the end."""
     keep_checkpoints: int = 2
@@ -182,6 +200,8 @@ class Config:
             self.retry_prob < 1 or self.max_rounds is not None,
             "--retry-prob 1 never gives up: set --max-rounds too",
         )
+        _require(self.eval_top_p <= 1, "--eval-top-p must be at most 1")
+        _require(not self.curriculum or bool(self.difficulty), "--curriculum needs --difficulty")
         _require(
             self.batch_unit != "tokens" or self.refill,
             "--batch-unit tokens needs refill: drop --no-refill",
@@ -234,6 +254,7 @@ _POSITIVE = [
     *("prompts_per_batch", "batch_tokens", "max_batch_rounds", "max_rounds", "advantage_cap"),
     *("steps", "max_grad_norm", "reward_scale", "max_new_tokens", "temperature"),
     *("micro_batch_tokens", "cache_tokens", "eval_samples", "worker_timeout_s"),
+    *("max_prompts", "max_sampled_tokens", "eval_temperature", "eval_top_p", "difficulty_samples"),
 ]
 
 
@@ -242,23 +263,41 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def read_settings(source: str | Path) -> dict[str, Any]:
-    """The settings in a TOML file or a preset, as keywords for `Config`."""
-    presets = {path.stem: path for path in PRESETS.glob("*.toml")}
+def read_settings(source: str | Path, arm: str | None = None) -> dict[str, Any]:
+    """The settings in a TOML file or a preset, and in one of its arms, as keywords for `Config`.
+
+    An arm may also have `after`, the arm whose last checkpoint it starts from.
+    """
+    settings, arms = _read_toml(source)
+    if arm is not None and arm not in arms:
+        raise NguError(f"{source} has no arm {arm}. Its arms: {', '.join(arms) or 'none'}")
+    settings |= arms[arm] if arm is not None else {}
+    settings = {name.replace("-", "_"): value for name, value in settings.items()}
+    known = [field.name for field in dataclasses.fields(Config)]
+    for name in settings.keys() - known - ({"after"} if arm else set()):
+        hint = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
+        raise NguError(f"{source} has an unknown setting, {name}{hint}")
+    return settings
+
+
+def read_arms(source: str | Path) -> list[str]:
+    return list(_read_toml(source)[1])
+
+
+def _read_toml(source: str | Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    presets = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
     try:
-        text = presets.get(str(source), Path(source)).read_text(encoding="utf-8-sig")
-        settings = {name.replace("-", "_"): value for name, value in tomllib.loads(text).items()}
+        settings = tomllib.loads(presets.get(str(source), Path(source)).read_text("utf-8-sig"))
     except OSError as error:
         raise NguError(
             f"cannot read the settings in {source}: {error.strerror}. Presets: {', '.join(presets)}"
         ) from error
     except ValueError as error:
         raise NguError(f"{source} is not valid TOML: {error}") from error
-    known = [field.name for field in dataclasses.fields(Config)]
-    for name in settings.keys() - known:
-        hint = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
-        raise NguError(f"{source} has an unknown setting, {name}{hint}")
-    return settings
+    arms = settings.pop("arms", {})
+    are_tables = isinstance(arms, dict) and all(isinstance(arm, dict) for arm in arms.values())
+    _require(are_tables, f"each arm in {source} must be a table, as in [arms.NAME]")
+    return settings, arms
 
 
 def unchecked(settings: dict[str, Any]) -> Config:

@@ -31,6 +31,7 @@ class Wishes:
 
 WISHES = {
     "cpu": Wishes(384, 768, 128, 128, GIB // 4),
+    "toy": Wishes(4096, 4096, 128, 2048, GIB // 4),  # a very small model on a CPU
     "cuda": Wishes(32768, 32768, 1024, 8192, GIB),
 }
 

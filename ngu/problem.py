@@ -1,7 +1,10 @@
 """One row of data, as the loop, the sampler and the rewards see it."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 Messages = list[dict[str, Any]]
@@ -15,3 +18,17 @@ class Problem:
     answer: Any  # the gold answer, or None where the data has none
     columns: Mapping[str, Any]  # the row's other columns, under their own names
     bucket: str | None = None  # evaluations report each bucket apart
+
+    @cached_property
+    def key(self) -> str:
+        """Names it in saved files, wherever it stands in the data."""
+        text = json.dumps([question(self.prompt), self.answer], sort_keys=True, default=str)
+        return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def question(prompt: str | Messages) -> str:
+    """The same for a question as text or as chat, under any system message and any spacing."""
+    if not isinstance(prompt, str):
+        turns = [message for message in prompt if message["role"] != "system"] or prompt
+        prompt = " ".join(message["content"] for message in turns)
+    return " ".join(prompt.split())

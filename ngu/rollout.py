@@ -45,6 +45,14 @@ class Round:
         return cls(**{**saved, "samples": [Sample(**sample) for sample in saved["samples"]]})
 
 
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    top_p: float = 1.0
+
+
+EVALUATION_ROUND = 32  # the most samples in a round of an evaluation
+
 Source = Callable[[], Round | None]  # a sampler calls it when it has room; None means no work now
 
 
@@ -63,7 +71,7 @@ class Sampler(Protocol):
     def new_weights(self, version: int) -> AbstractContextManager[None]:
         """The learner changes the weights inside this. Unfinished samples go on under them."""
 
-    def aside(self) -> AbstractContextManager[None]:
+    def aside(self, sampling: Sampling) -> AbstractContextManager[None]:
         """Inside this, turns serve other work. The rounds from before are kept for afterwards."""
 
     def snapshot(self) -> tuple[dict[str, Any], "Tensor"]:

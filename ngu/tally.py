@@ -1,6 +1,7 @@
 """Counts over a stretch of judged rounds, and what they tell the user."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ngu.chain import EPS, Verdict
 from ngu.rewards import Scores
@@ -13,6 +14,7 @@ class Tally:
     counts: dict[str, int] = field(default_factory=dict)
     best: float | None = None  # the highest reward
     error: str | None = None  # the latest failure of a reward
+    composition: dict[str, dict[str, int]] = field(default_factory=dict)  # by difficulty
 
     def add(self, round_: Round, scores: Scores, verdict: Verdict[Sample], lag: int) -> None:
         self._note(verdict.reason)
@@ -37,7 +39,16 @@ class Tally:
         if verdict.reason == "void" and sum(r is not None for r in scores.rewards) >= 2:
             self._note("too_late")
 
-    def metrics(self) -> dict[str, float]:
+    def add_to(self, bucket: str, round_: Round, verdict: Verdict[Sample]) -> None:
+        part = self.composition.setdefault(bucket, dict.fromkeys(_PARTS, 0))
+        part["tokens"] += sum(len(sample.tokens) for sample in round_.samples)
+        if verdict.group:
+            part["groups"] += 1
+            part["trained_samples"] += len(verdict.group.members)
+        elif verdict.decision != "retry":
+            part["given_up" if verdict.decision == "give_up" else verdict.reason] += 1
+
+    def metrics(self) -> dict[str, Any]:
         means = {name: name for name in self.sums if name.startswith("rewards/")} | _MEANS
         return {
             **{
@@ -47,6 +58,7 @@ class Tally:
             },
             **{shown: int(self.sums.get(name, 0)) for name, shown in _TOTALS.items()},
             "rounds": self.rounds,
+            **({"composition": self.composition} if self.composition else {}),
         }
 
     @property
@@ -95,6 +107,7 @@ class Tally:
         self.counts[name] = self.counts.get(name, 0) + 1
 
 
+_PARTS = ("groups", "trained_samples", "tokens", "solved", "given_up", "no_contrast")
 _MEANS = {
     "reward": "reward",
     "pass_rate": "pass_rate",

@@ -31,7 +31,7 @@ import numpy as np
 
 from ngu._queue import PromptQueue
 from ngu.batch import Batch
-from ngu.chain import Chain, Verdict, judge
+from ngu.chain import Chain, Verdict, is_binary, judge
 from ngu.config import Config
 from ngu.errors import Interrupted, NguError, SaveFailed
 from ngu.evaluate import evaluate
@@ -95,7 +95,7 @@ class Loop:
         try:
             self.evaluate_if_due()
             self.record.start_clock()
-            while state.version < config.steps:
+            while not self.is_over():
                 self.run.stop.check()
                 if state.closed and not self.step:
                     self.start_step()
@@ -170,12 +170,15 @@ class Loop:
         request = self.queue.get(timeout_s=0)
         if request is None:
             return None
+        problem, size = self.problems[request.chain], self.config.samples_per_round
+        if self.config.curriculum and self.run.difficulty:
+            size = self.run.difficulty.curriculum_samples(problem.key)
         # Every sample has its own seed. Otherwise a retry would repeat its failures.
         samples = [
             Sample(derive_seed(self.config.seed, request.chain, request.round, index))
-            for index in range(self.config.samples_per_round)
+            for index in range(size)
         ]
-        prompt = [int(token) for token in self.problems[request.chain].tokens]
+        prompt = [int(token) for token in problem.tokens]
         return Round(request.chain, request.round, prompt, samples, queued_s=request.queued_s)
 
     def generate(self) -> None:
@@ -202,6 +205,8 @@ class Loop:
         config, state = self.config, self.state
         _, round_ = state.scoring[0]
         scores = self.run.wait_for(self.scores[round_])
+        if config.advantage == "ada_seq" and not is_binary(scores.rewards):
+            raise NguError(f"--advantage ada_seq needs rewards of 0 or 1, not {scores.rewards}")
         state.scoring.popleft()
         del self.scores[round_]
 
@@ -224,6 +229,9 @@ class Loop:
     def account(self, round_: Round, scores: Scores, verdict: Verdict[Sample], lag: int) -> None:
         state, problem = self.state, self.problems[round_.chain]
         state.batch.tally.add(round_, scores, verdict, lag)
+        difficulty = self.run.difficulty
+        if bucket := difficulty.quartiles.get(problem.key) if difficulty else problem.bucket:
+            state.batch.tally.add_to(bucket, round_, verdict)
         if verdict.group:
             state.since_group = Tally()
         else:
@@ -263,24 +271,26 @@ class Loop:
         state.version += 1
         if not math.isfinite(metrics["grad_norm"]):
             message = f"Step {state.version} changed nothing: its gradient was not finite."
-            self.record.warn("gradient", message)
+            self.run.display.warn("gradient", message)
 
         members = [member for item in batch.groups for member in item.group.members]
         state.sampled_tokens += batch.tally.tokens
         state.trained_tokens += sum(len(member.sample.tokens) for member in members)
         self.record.step(batch.tally, metrics | {"trained_samples": len(members)})
 
+    def is_over(self) -> bool:
+        budget = self.config.max_sampled_tokens or math.inf
+        return self.state.version >= self.config.steps or self.state.sampled_tokens >= budget
+
     def is_due(self, every: int) -> bool:
         """At every so many steps, if at all, and at the last."""
-        version = self.state.version
-        return version == self.config.steps or (every > 0 and version % every == 0)
+        return self.is_over() or (every > 0 and self.state.version % every == 0)
 
     def evaluate_if_due(self) -> None:
         """Training rewards are biased by the retries, so progress is measured apart."""
         wanted = self.config.eval_every > 0 and self.is_due(self.config.eval_every)
         if wanted and self.run.data.eval and not self.record.has_evaluation():
-            with self.sampler.aside():
-                self.record.evaluation(evaluate(self.run))
+            self.record.evaluation(evaluate(self.run))
 
 
 @lru_cache(maxsize=8)
@@ -289,4 +299,4 @@ def shuffled(seed: int, epoch: int, size: int) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    cli.main(train)
+    cli.run(lambda args: train(cli.parse(args)))

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from ngu import Config
-from ngu.run.checkpoint import checkpoints, read_state
+from ngu.run.checkpoint import read_state
+from ngu.run.folder import checkpoints
 from ngu.train import Loop, train
 from tests import scripted, tiny
 from tests.processes import eventually, is_gone

@@ -70,7 +70,7 @@ class Sampler:
         self.version = version
 
     @contextmanager
-    def aside(self):
+    def aside(self, sampling):
         left, self.left = self.left, {}
         try:
             yield

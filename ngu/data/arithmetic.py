@@ -3,9 +3,6 @@
 import random
 from typing import Any
 
-NAME = "arithmetic"
-BUCKET_COLUMN = "rung"
-
 # A rung's name: the values of its first operand and of its second.
 RUNGS = {
     "1+1 digits": (range(10), range(10)),
@@ -27,5 +24,5 @@ def ladder(*, held_out: bool) -> list[dict[str, Any]]:
         for pair in drawn[:reserved] if held_out else drawn[reserved:]:
             a, b = firsts[pair // len(seconds)], seconds[pair % len(seconds)]
             question = f"What is {a} + {b}?"
-            rows.append({"question": question, "answer": str(a + b), BUCKET_COLUMN: rung})
+            rows.append({"question": question, "answer": str(a + b), "rung": rung})
     return rows

@@ -55,7 +55,7 @@ class Layout:
         """The row's text or messages, or None where it has no prompt."""
         value = _get(row, self.prompt)
         if isinstance(value, str) and _MESSAGES.match(value):
-            value = _structure(value)
+            value = structure(value)
         if isinstance(value, str):
             # The spaces at the end of a finished prompt change what a model writes next.
             return value if self.is_finished_text and value.strip() else value.strip() or None
@@ -142,12 +142,12 @@ def _get(row: Row, field: Field | None) -> Any:
         return None
     value = row.get(field[0])
     for key in field[1:]:
-        value = _structure(value) if isinstance(value, str) else value
+        value = structure(value) if isinstance(value, str) else value
         value = value.get(key) if isinstance(value, dict) else None
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _structure(text: str) -> Any:
+def structure(text: str) -> Any:
     """The list or dict that a CSV cell spells as JSON or, as pandas does, as Python."""
     for parse in (json.loads, ast.literal_eval):
         try:

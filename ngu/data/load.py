@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ngu.config import Config
-from ngu.data import arithmetic
 from ngu.data.layouts import find_layout, headers
-from ngu.data.problems import Problems, screen
+from ngu.data.problems import AnswerCheck, Problems, screen
 from ngu.data.prompts import Renderer
-from ngu.data.sources import SET_COLUMN, is_arithmetic, read_source
-from ngu.data.split import check_overlap, hold_out
+from ngu.data.sources import SET_COLUMN, read_source, task_of
+from ngu.data.split import check_overlap, hold_out, subset
 from ngu.errors import NguError
 from ngu.problem import Problem
 
@@ -36,6 +35,8 @@ def load_data(
     dataset: Any = None,
     eval_dataset: Any = None,
     needs_answer: bool = True,
+    check_answer: AnswerCheck | None = None,
+    evaluation_only: bool = False,
 ) -> Data:
     """Read and check the data. `dataset` and `eval_dataset` stand in for the settings' own."""
     renderer = Renderer(config, tokenizer)
@@ -44,25 +45,31 @@ def load_data(
 
     def read(source: Any, *, evaluation: bool) -> Problems:
         table = read_source(source, headers(config), evaluation=evaluation)
-        bucket = arithmetic.BUCKET_COLUMN if is_arithmetic(source) else SET_COLUMN
+        bucket = task.bucket_column if (task := task_of(source)) else SET_COLUMN
         layout = find_layout(table, config, needs_answer=needs_answer, bucket=bucket)
-        problems, skips = screen(table, layout, renderer, limit, needs_answer=needs_answer)
+        problems, skips = screen(
+            table, layout, renderer, limit, needs_answer=needs_answer, check_answer=check_answer
+        )
         notes.extend(skips)
-        return problems
+        return problems if evaluation else subset(problems, config.max_prompts)
 
     source = config.data if dataset is None else dataset
     eval_source = config.eval_data if eval_dataset is None else eval_dataset
-    if eval_source is None and is_arithmetic(source):
+    if eval_source is None and task_of(source):
         eval_source = source
 
-    train, overlap = read(source, evaluation=False), 0
-    if not config.eval_every:
+    overlap = 0
+    if evaluation_only:
+        held = read(eval_source, evaluation=True)
+        train = held[:0]
+    elif not config.eval_every:
+        train = read(source, evaluation=False)
         held = train[:0]
     elif eval_source is None:
-        train, held, note = hold_out(train, config.seed)
+        train, held, note = hold_out(read(source, evaluation=False), config.seed)
         notes.append(note)
     else:
-        held = read(eval_source, evaluation=True)
+        train, held = read(source, evaluation=False), read(eval_source, evaluation=True)
         overlap, shared = check_overlap(train, held, allowed=config.allow_overlap)
         notes.extend(shared)
     # Buckets are for evaluation, so a separate training set can do without the column.
@@ -79,7 +86,7 @@ def load_data(
         fingerprint=_fingerprint(config, train, held),
         notes=notes,
         overlap=overlap,
-        longest_prompt=int(max(train.lengths.max(), held.lengths.max(initial=0))),
+        longest_prompt=int(max(train.lengths.max(initial=0), held.lengths.max(initial=0))),
         column_names=names,
     )
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -12,7 +12,9 @@ from ngu.data.layouts import Layout, RowError
 from ngu.data.prompts import Prompt, Renderer
 from ngu.data.table import Row, Table
 from ngu.errors import NguError
-from ngu.problem import Problem
+from ngu.problem import Problem, question
+
+AnswerCheck = Callable[[Any], str | None]  # says what is wrong with a gold answer
 
 _BATCH = 256  # prompts tokenised in one call
 _MAX_CHARS_PER_TOKEN = 100  # a longer prompt is over the limit without being tokenised
@@ -58,7 +60,13 @@ class Problems(Sequence[Problem]):
 
 
 def screen(
-    table: Table, layout: Layout, renderer: Renderer, limit: int, *, needs_answer: bool
+    table: Table,
+    layout: Layout,
+    renderer: Renderer,
+    limit: int,
+    *,
+    needs_answer: bool,
+    check_answer: AnswerCheck | None = None,
 ) -> tuple[Problems, list[str]]:
     """The rows that can be used, with prompts of at most `limit` tokens, and notes on the rest."""
     rows, keys, bounds = array("q"), array("q"), array("d")
@@ -67,13 +75,19 @@ def screen(
     for number, row in enumerate(table):
         try:
             prompt = layout.prompt_of(row)
+            if (
+                check_answer
+                and prompt is not None
+                and (fault := check_answer(layout.answer_of(row)))
+            ):
+                raise RowError(fault)
             if prompt is None:
                 no_prompt.append(number)
             elif needs_answer and layout.answer_of(row) is None:
                 no_answer.append(number)
             else:
                 rows.append(number)
-                keys.append(_key(prompt))
+                keys.append(hash(question(prompt)))
                 flattened |= not (renderer.uses_template or isinstance(prompt, str))
                 prompt = renderer.prepare(prompt, is_finished_text=finished)
                 bounds.append(renderer.most_tokens(prompt))
@@ -129,11 +143,3 @@ def _prompt(row: Row, layout: Layout, renderer: Renderer) -> Prompt:
     prompt = layout.prompt_of(row)
     assert prompt is not None
     return renderer.prepare(prompt, is_finished_text=layout.is_finished_text)
-
-
-def _key(prompt: Prompt) -> int:
-    """The same for a question as text or as chat, under any system message and any spacing."""
-    if not isinstance(prompt, str):
-        turns = [message for message in prompt if message["role"] != "system"] or prompt
-        prompt = " ".join(message["content"] for message in turns)
-    return hash(" ".join(prompt.split()))

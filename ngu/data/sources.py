@@ -1,15 +1,17 @@
-"""What `--data` or a Python object stands for: the built-in task, a file or a dataset."""
+"""What `--data` or a Python object stands for: a built-in task, a file or a dataset."""
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ngu.data import arithmetic
 from ngu.data.files import SUFFIXES, read_file
+from ngu.data.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS, fold
 from ngu.data.table import Records, Table
 from ngu.errors import NguError
+from ngu.manufactoria import has
 
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("test", "validation", "eval", "dev")
@@ -17,21 +19,41 @@ SET_COLUMN = "eval_set"  # holds the name of a row's set, where evaluation is a 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def is_arithmetic(source: Any) -> bool:
-    return isinstance(source, str) and source == arithmetic.NAME
+class Task(NamedTuple):
+    rows: Callable[..., list[dict[str, Any]]]  # takes `held_out`
+    bucket_column: str
+
+
+TASKS = {"arithmetic": Task(arithmetic.ladder, "rung"), "manufactoria": Task(has.rows, "kind")}
+
+
+def task_of(source: Any) -> Task | None:
+    return TASKS.get(source) if isinstance(source, str) else None
 
 
 def read_source(source: Any, headers: Collection[str], *, evaluation: bool) -> Table:
-    if is_arithmetic(source):
-        return Table(source, _records(source, arithmetic.ladder(held_out=evaluation), evaluation))
+    if task := task_of(source):
+        return Table(source, _records(source, task.rows(held_out=evaluation), evaluation))
     if not isinstance(source, str | os.PathLike):
         name = "eval_dataset" if evaluation else "dataset"
         return Table(name, _records(name, source, evaluation))
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
+    if evaluation and " + " in name and not os.path.exists(path):
+        return _join([read_source(part, headers, evaluation=True) for part in name.split(" + ")])
     if not os.path.isdir(path) and (os.path.exists(path) or path.suffix.lower() in SUFFIXES):
         return read_file(path, headers)
     return Table(name, _records(name, _load_dataset(name), evaluation))
+
+
+def _join(tables: list[Table]) -> Table:
+    """Several evaluation sets as one. Where their columns differ, one of them would be skipped."""
+    name = " + ".join(table.name for table in tables)
+    usual = {*PROMPT_COLUMNS, *ANSWER_COLUMNS} - {"solution"}
+    if len({frozenset(c for c in table.columns if fold(c) in usual) for table in tables}) > 1:
+        raise NguError(f"the sets of {name} name their prompt or answer columns differently")
+    rows = ((0, {**row, SET_COLUMN: table.name}) for table in tables for row in table)
+    return Table(name, rows, semicolons=all(table.semicolons for table in tables))
 
 
 def _load_dataset(name: str) -> Any:

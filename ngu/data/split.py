@@ -10,6 +10,13 @@ from ngu.errors import NguError
 MAX_HELD_OUT = 128
 
 
+def subset(problems: Problems, size: int | None) -> Problems:
+    """Not by the run's seed, so that runs can be compared."""
+    if size is None or size >= len(problems):
+        return problems
+    return problems.select(sorted(random.Random(0).sample(range(len(problems)), size)))
+
+
 def hold_out(problems: Problems, seed: int) -> tuple[Problems, Problems, str]:
     """Training problems, a seeded tenth of the distinct prompts to evaluate on, and a note."""
     firsts = np.sort(np.unique(problems.keys, return_index=True)[1])

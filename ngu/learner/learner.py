@@ -30,6 +30,7 @@ from ngu.learner.packing import MicroBatch, Row, deal
 from ngu.learner.weights import Weights
 from ngu.model.base import Model, gradient_of
 from ngu.model.tree import Tree
+from ngu.rollout import Round
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,6 @@ class Learner:
                 metrics = self.backward(groups)
             grad_norm = self.weights.step(self.config.max_grad_norm)
         return {name: float(value) for name, value in metrics.items()} | {"grad_norm": grad_norm}
-
-    def logp_gap(self, groups: Sequence[PromptGroup]) -> float:
-        """How far a sampler's log-probs are from ours, on average."""
-        with torch.cuda.device_of(self.weights.gradient):
-            return float(self.backward(groups)["logp_gap"])
 
     def save(self, folder: Path) -> None:
         storage.save(self.weights, folder)
@@ -162,6 +158,20 @@ class Learner:
 
     def _upload(self, values: Iterator[float], dtype: type) -> Tensor:
         return upload(np.fromiter(values, dtype), self.device)
+
+
+@torch.no_grad()
+def logp_gap(model: Model, round_: Round, temperature: float) -> float:
+    """How far a sampler's log-probs are from the model's, on average."""
+    head, samples = model.head.at(temperature), round_.samples
+    with torch.cuda.device_of(head.weight):
+        device = head.weight.device
+        tree = Tree([np.array(round_.prompt + s.tokens[:-1]) for s in samples], device)
+        at = np.concatenate([path[len(round_.prompt) - 1 :] for path in tree.paths])
+        hidden = model(tree.tokens, tree.positions, tree)[upload(at, device)]
+        targets = upload(np.concatenate([sample.tokens for sample in samples]), device)
+        ours = head_loss(hidden, head, targets, 64).cpu().numpy()
+    return float(np.abs(ours - np.concatenate([sample.logps for sample in samples])).mean())
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from ngu.errors import NguError
 from ngu.learner.learner import Learner
 from ngu.model.card import Card
 from ngu.ranks.team import Team
-from ngu.rollout import Round, Source
+from ngu.rollout import Round, Sampling, Source
 
 
 def load_team_engine(
@@ -41,9 +41,6 @@ class TeamLearner(Learner):
 
     def step(self, groups: Sequence[PromptGroup]) -> dict[str, float]:
         return self.team.call("learner.step", groups)[0]
-
-    def logp_gap(self, groups: Sequence[PromptGroup]) -> float:
-        return self.team.call("learner.logp_gap", groups)[0]
 
     def save(self, folder: Path) -> None:
         self.team.call("learner.save", folder)
@@ -90,9 +87,9 @@ class TeamSampler:
         self.team.call("leave")
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self, sampling: Sampling) -> Iterator[None]:
         held, self.held = self.held, [{} for _ in self.held]
-        self.team.call("enter", "aside")
+        self.team.call("enter", "aside", sampling)
         try:
             yield
         finally:

@@ -22,3 +22,4 @@ class Scores:
     error: str | None = None  # why the round is void
     timeouts: int = 0  # answers that ran the built-in grader out of time, and so are wrong
     metrics: dict[str, float] = field(default_factory=dict)  # means over the round
+    tests: list[list[bool]] = field(default_factory=list)  # of each sample that reports them

@@ -7,6 +7,7 @@ from typing import Self
 
 from ngu.config import Config
 from ngu.errors import NguError
+from ngu.manufactoria import grade
 from ngu.problem import Problem
 from ngu.rewards.fingerprint import digest
 from ngu.rewards.forms import GOLD_NAMES
@@ -44,7 +45,9 @@ class Scorer:
         except BaseException:
             self.close()
             raise
-        self.needs_answer = any(
+        runs_tests = any(getattr(source, "place", None) == grade.__name__ for source in sources)
+        self.check_answer = grade.fault_in if runs_tests else None
+        self.needs_answer = runs_tests or any(
             form.kind == "math"
             or (form.kind != "trl" and (form.takes("ground_truth") or form.takes("ground_truths")))
             for form in self._forms

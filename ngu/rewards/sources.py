@@ -69,6 +69,13 @@ class Pickled:
         return self.label
 
 
+BUILT_IN = {
+    "math": Named("ngu.rewards", "math_reward"),
+    "manufactoria": Named("ngu.manufactoria.grade", "per_test"),
+    "manufactoria-all-pass": Named("ngu.manufactoria.grade", "all_pass"),
+}
+
+
 def source_of(reward: str | Function) -> Named | Pickled:
     if isinstance(reward, str):
         return _named(reward)
@@ -89,13 +96,16 @@ def source_of(reward: str | Function) -> Named | Pickled:
 
 
 def _named(spec: str) -> Named:
-    if spec == "math":
-        return Named("ngu.rewards", "math_reward")
+    if spec in BUILT_IN:
+        return BUILT_IN[spec]
     if spec.endswith(".py"):
         spec += ":compute_score"  # verl's default
     place, _, name = spec.rpartition(":")
     if not place or not name:
-        raise NguError(f"--reward takes math, FILE.py:FUNCTION or MODULE:FUNCTION, not {spec!r}")
+        raise NguError(
+            f"--reward takes {', '.join(BUILT_IN)}, FILE.py:FUNCTION or MODULE:FUNCTION, "
+            f"not {spec!r}"
+        )
     if not place.endswith(".py") and os.sep not in place:
         return Named(place, name)
     path = Path(place).expanduser().absolute()

@@ -156,13 +156,16 @@ class _Worker:
                 error = f"the reward {self.names[call.function]} raised {_explain(call.error)}"
                 return Scores([None] * count, error)
         terms: list[list[float]] = [[] for _ in range(count)]
+        tests: dict[int, list[bool]] = {}
         for index, (form, name) in enumerate(zip(self.forms, self.names, strict=True)):
             results = [call.result for call in tally.calls if call.function == index]
             values = results if form.kind == "verl" else _one_each(results[0], count, name)
-            for term, value in zip(terms, values, strict=True):
+            for place, (term, value) in enumerate(zip(terms, values, strict=True)):
                 if isinstance(value, Mapping) and "score" in value:
                     for key in value.keys() - {"score"}:
                         tally.log(f"rewards/{name}/{key}", value[key])
+                    if isinstance(vector := value.get("tests"), list):
+                        tests.setdefault(place, [passed == 1 for passed in vector])
                     value = value["score"]
                 if (number := _number(value, name)) is not None:
                     tally.logged[f"rewards/{name}"].append(number)
@@ -175,7 +178,7 @@ class _Worker:
                 f"{self.plan.full_marks:.7g}: set --max-reward to the total that counts as solved"
             )
         metrics = {str(name): statistics.fmean(values) for name, values in tally.logged.items()}
-        return Scores(rewards, None, tally.timeouts, metrics)
+        return Scores(rewards, None, tally.timeouts, metrics, list(tests.values()))
 
 
 def overdue(timeout_s: float) -> str:

@@ -9,7 +9,6 @@ A checkpoint gets its name only once it is whole and on the disk. Nothing in it 
 
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,16 +23,10 @@ from torch import Tensor
 from ngu.errors import NguError, SaveFailed
 from ngu.learner.learner import Learner
 from ngu.model.load import read_weights
+from ngu.run.folder import STATE, checkpoints
 
-FORMAT = 1
-STATE = "resume/state.safetensors"
+FORMAT = 2
 SCRATCH = ".partial"
-
-
-def checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    found = [path for path in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
 
 
 def save_checkpoint(

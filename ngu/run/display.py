@@ -4,15 +4,18 @@ import logging
 import os
 import re
 import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from rich.console import Console
 from rich.live import Live
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 REFRESH_S = 0.25
+WARNINGS_OF_A_KIND = 5  # metrics.jsonl counts the rest
 QUIET_S = 60  # without a terminal, the longest that the log stays silent
 HEADING = (
     "     step  pass rate             groups solved retried gave up  length  tokens/s     time"
@@ -45,6 +48,7 @@ class Display(logging.Handler):
         self.logger = logging.getLogger("ngu")
         self.shown_s = time.monotonic()
         self.lines = 0
+        self._warnings: dict[str, set[str]] = defaultdict(set)
 
     def __enter__(self) -> Self:
         self._before = self.logger.level, self.logger.propagate
@@ -65,6 +69,12 @@ class Display(logging.Handler):
     def say(self, text: str, style: str = "") -> None:
         self.console.print(self._text(text, style))
         self.shown_s = time.monotonic()
+
+    def warn(self, kind: str, message: str) -> None:
+        said = self._warnings[kind]
+        if message not in said and len(said) < WARNINGS_OF_A_KIND:
+            said.add(message)
+            self.logger.warning(message)
 
     def status(self, text: str) -> None:
         waited_s = time.monotonic() - self.shown_s
@@ -92,19 +102,26 @@ class Display(logging.Handler):
         )
 
     def evaluation(self, record: dict[str, Any]) -> None:
-        overlap = f", {record['overlap']} of them trained on" if record["overlap"] else ""
-        ungraded = f"; {record['ungraded']} could not be graded" if record["ungraded"] else ""
-        self.say(
-            f"Step {record['step']}: pass@1 {_rate(record)} on {record['problems']} "
-            f"evaluation problems{overlap}{ungraded}.",
-            "cyan",
-        )
+        self.say(f"Step {record['step']}: {_headline(record)}", "cyan")
+
+    def scores(self, record: dict[str, Any]) -> None:
+        names = [name for name in record if name.startswith("pass@")]
+        rows = [
+            (name, _size(part), *(_rate(part, score) for score in [*names, "reward"]))
+            for name, part in _parts(record).items()
+        ]
+        self.table(("", "count", *names, "reward"), rows)
+        self.say(f"{record['samples']} samples each: {_headline(record)}", "cyan")
 
     def before_and_after(self, first: dict[str, Any], last: dict[str, Any]) -> None:
-        table = Table("pass@1", "problems", f"step {first['step']}", f"step {last['step']}")
-        rows = [(name, first["buckets"].get(name), b) for name, b in last["buckets"].items()]
-        for name, before, after in [*rows, ("all", first, last)]:
-            table.add_row(self._text(name), str(after["problems"]), _rate(before), _rate(after))
+        before = _parts(first)
+        rows = [(n, _size(p), _rate(before.get(n)), _rate(p)) for n, p in _parts(last).items()]
+        self.table(("pass@1", "problems", f"step {first['step']}", f"step {last['step']}"), rows)
+
+    def table(self, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        table = Table(*(Column(self._text(heading), overflow="fold") for heading in headings))
+        for row in rows:
+            table.add_row(*map(self._text, row))
         self.console.print(table)
 
     def _text(self, text: str, style: str = "") -> Text:
@@ -112,5 +129,21 @@ class Display(logging.Handler):
         return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
-def _rate(record: dict[str, Any] | None) -> str:
-    return "-" if not record or record["pass@1"] is None else f"{record['pass@1']:.3f}"
+def _headline(record: dict[str, Any]) -> str:
+    overlap = f", {record['overlap']} of them trained on" if record["overlap"] else ""
+    ungraded = f"; {record['ungraded']} could not be graded" if record["ungraded"] else ""
+    return f"pass@1 {_rate(record)} on {record['problems']} evaluation problems{overlap}{ungraded}."
+
+
+def _parts(record: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    tests = {f"{name} tests": part for name, part in record.get("tests", {}).items()}
+    buckets = {f'"{n}"' if n == "all" else n: part for n, part in record["buckets"].items()}
+    return buckets | tests | {"all": record}
+
+
+def _size(part: dict[str, Any]) -> str:
+    return str(part["problems"] if "problems" in part else part["tests"])
+
+
+def _rate(part: dict[str, Any] | None, score: str = "pass@1") -> str:
+    return "-" if not part or part.get(score) is None else f"{part[score]:.3f}"

@@ -5,6 +5,7 @@ import fcntl
 import json
 import math
 import os
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,9 +15,10 @@ from typing import IO, Any
 from ngu.config import Config
 from ngu.errors import NguError
 
-FORMAT = 1  # of the logs; config.toml starts with it
+FORMAT = 2  # of the logs; config.toml starts with it
 WORKER_LOGS = "vllm-*.log"  # all that a failed start-up leaves
 JOURNALS = ("metrics", "rounds", "samples")
+STATE = "resume/state.safetensors"  # inside a checkpoint
 
 
 @contextlib.contextmanager
@@ -51,6 +53,16 @@ def claim(config: Config) -> Iterator[Path]:
         if is_ours and not any(folder.iterdir()):
             folder.rmdir()
         os.close(lock)
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return os.path.isfile(path / STATE)
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -1,8 +1,6 @@
 """What a run says of itself: in its logs, to the trackers and on the display."""
 
-import logging
 import time
-from collections import defaultdict
 from typing import Any
 
 from ngu.chain import Verdict, advantages
@@ -16,10 +14,6 @@ from ngu.run.trackers import Trackers
 from ngu.state import State
 from ngu.tally import Tally
 
-log = logging.getLogger(__name__)
-
-WARNINGS_OF_A_KIND = 5  # metrics.jsonl counts the rest
-
 
 class Record:
     """Reads the loop's state and never changes it."""
@@ -31,7 +25,6 @@ class Record:
         self.logs, self.trackers, self.display = logs, trackers, display
         self._origin_s: float | None = None  # when `wall_s` was 0, on the monotonic clock
         self._last_step = (0.0, 0)  # wall_s and sampled tokens
-        self._warnings: dict[str, set[str]] = defaultdict(set)
 
     def start_clock(self, at_s: float = 0.0) -> None:
         if self._origin_s is None:
@@ -40,12 +33,6 @@ class Record:
 
     def wall_s(self, moment_s: float) -> float:
         return 0.0 if self._origin_s is None else round(moment_s - self._origin_s, 6)
-
-    def warn(self, kind: str, message: str) -> None:
-        said = self._warnings[kind]
-        if message not in said and len(said) < WARNINGS_OF_A_KIND:
-            said.add(message)
-            log.warning(message)
 
     def round(
         self, problem: Problem, round_: Round, scores: Scores, verdict: Verdict[Sample]
@@ -73,7 +60,7 @@ class Record:
         self.logs.write("rounds", line)
 
         if tally.rounds % self.config.outstanding_rounds == 0 and (hint := tally.plateau()):
-            self.warn("plateau", hint)
+            self.display.warn("plateau", hint)
         self.display.status(
             f"step {state.target + 1}: {len(state.batch.groups)} groups from {tally.rounds} rounds"
         )

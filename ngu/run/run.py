@@ -1,25 +1,20 @@
 """A run in progress: the parts that the loop drives, and one snapshot of them all."""
 
-import concurrent.futures
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from ngu.config import Config
 from ngu.errors import NguError
-from ngu.problem import Problem
-from ngu.rewards import Scorer, Scores
-from ngu.rollout import Round, Sampler
+from ngu.run.folder import checkpoints
 from ngu.run.record import Record
-from ngu.run.signals import StopRequest
+from ngu.run.rig import Rig
 from ngu.state import State
 
-if TYPE_CHECKING:  # these take seconds to import, which --help and a bad flag should not wait for
-    from ngu.data import Data
+if TYPE_CHECKING:  # it takes seconds to import, which --help and a bad flag should not wait for
     from ngu.learner.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -27,29 +22,12 @@ T = TypeVar("T")
 
 
 @dataclass
-class Run:
-    config: Config
+class Run(Rig):
     folder: Path
-    data: "Data"
-    tokenizer: Any
-    scorer: Scorer
-    sampler: Sampler
     learner: "Learner"
     state: State
     record: Record
-    stop: StopRequest
     thread: ThreadPoolExecutor
-
-    def texts(self, round_: Round) -> list[str]:
-        tokens = [sample.tokens for sample in round_.samples]
-        # The Rust tokenizer is twice as fast alone as through its wrapper, and releases the GIL.
-        core = getattr(self.tokenizer, "backend_tokenizer", None)
-        decode = core.decode_batch if core else self.tokenizer.batch_decode
-        return decode(tokens, skip_special_tokens=True)
-
-    def score(self, problem: Problem, round_: Round) -> Future[Scores]:
-        tokens = [sample.tokens for sample in round_.samples]
-        return self.scorer.submit(problem, lambda: self.texts(round_), tokens, round_.version)
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         """Run `work` on a thread if the sampler can go on meanwhile, and else at once."""
@@ -58,15 +36,6 @@ class Run:
         future: Future[T] = Future()
         future.set_result(work())
         return future
-
-    def wait_for(self, future: Future[Scores]) -> Scores:
-        while not future.done():
-            self.stop.check()
-            concurrent.futures.wait([future], timeout=0.1)
-        scores = future.result()
-        if scores.error is not None:
-            self.record.warn("reward", f"A reward failed, which voids its round: {scores.error}")
-        return scores
 
     def save(self) -> None:
         from ngu.run import checkpoint
@@ -99,7 +68,7 @@ class Run:
     def finish(self) -> Path:
         from ngu.run import checkpoint
 
-        path = checkpoint.checkpoints(self.folder)[-1]
+        path = checkpoints(self.folder)[-1]
         self.record.summary()
         if self.config.lora_rank:
             merged = checkpoint.export_merged(path, self.config.model, self.tokenizer)

@@ -1,5 +1,6 @@
 """Start or resume a run. Everything that can be refused without weights is refused first."""
 
+import gc
 import logging
 import os
 import time
@@ -11,12 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from ngu.config import Config, flag
+from ngu.difficulty import IN_RUN_FOLDER, Difficulty
 from ngu.errors import NguError
+from ngu.evaluate.shared import shared_difficulty
 from ngu.rewards import Scorer
 from ngu.rollout import Sampler
 from ngu.run.display import Display
-from ngu.run.folder import Logs, claim
+from ngu.run.folder import Logs, checkpoints, claim, is_checkpoint, replace_text
 from ngu.run.record import Record
+from ngu.run.rig import Rig
 from ngu.run.run import Run
 from ngu.run.signals import StopRequest
 from ngu.run.trackers import Trackers, check_trackers
@@ -26,8 +30,10 @@ if TYPE_CHECKING:
     from ngu.data import Data
     from ngu.data.problems import Problems
     from ngu.learner.learner import Learner
+    from ngu.model.base import Model
     from ngu.model.card import Card
     from ngu.ranks.team import Team
+    from ngu.workers.servers import Worker
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +44,7 @@ FREE_ON_RESUME = {
     *("reward_workers", "reward_overlap", "sampler", "device", "dtype", "micro_batch_tokens"),
     *("cache_tokens", "eval_every", "save_every", "keep_checkpoints", "tensorboard"),
     *("wandb_project", "vllm_gpus", "vllm_urls", "vllm_program", "vllm_args", "sync_address"),
-    "worker_timeout_s",
+    *("worker_timeout_s", "max_sampled_tokens"),
 }
 
 
@@ -87,25 +93,35 @@ def _open(
 
         from ngu.run import checkpoint
 
-        newest = next(reversed(checkpoint.checkpoints(folder)), None)
+        newest = next(reversed(checkpoints(folder)), None)
         if newest:
             saved, cache = checkpoint.read_state(newest)
             _check_resumable(config, saved, data, scorer, newest)
+        origin = newest or _starting_point(config)
 
         state, sizes, first_step = State(), {}, 0
         if newest:
             state, sizes = State.restore(saved.pop("loop")), saved["logs"]
             first_step = state.version + 1
-        inputs = (config, card, data.longest_prompt, newest)
+        inputs = (config, card, data.longest_prompt, origin)
         sampler, learner = _start_engine(stack, team, state.version, *inputs)
+        if origin:
+            checkpoint.restore_optimizer(origin, learner)
         if newest:
-            checkpoint.restore_optimizer(newest, learner)
             sampler.restore(saved["sampler"], cache, state.version)
             del cache
+        stop = stack.enter_context(StopRequest())
+        rig = Rig(config, data, card.tokenizer, scorer, sampler, display, stop)
+        if config.difficulty and newest:
+            rig.difficulty = Difficulty.read(folder / IN_RUN_FOLDER)
+        elif config.difficulty:
+            rig.difficulty = shared_difficulty(rig, str(origin or config.model), with_training=True)
         log.info(f"Resuming from {newest}." if newest else f"Writing to {folder}.")
 
         stack.enter_context(_writing_to(folder))
         logs = stack.enter_context(closing(Logs(folder, config, first_step, sizes)))
+        if rig.difficulty and not newest:
+            replace_text(folder / IN_RUN_FOLDER, rig.difficulty.to_json())
         trackers = stack.enter_context(closing(Trackers(folder, config, first_step)))
         record = Record(config, state, logs, trackers, display)
         if state.next_chain:  # the clock stood still while the run was stopped
@@ -113,19 +129,49 @@ def _open(
             stopped_s = time.monotonic() - saved["clock"]["saved_s"]
             for round_ in (*sampler.rounds, *(round_ for _, round_ in state.scoring)):
                 round_.shift(stopped_s)
-        yield Run(
-            config=config,
-            folder=folder,
-            data=data,
-            tokenizer=card.tokenizer,
-            scorer=scorer,
-            sampler=sampler,
-            learner=learner,
-            state=state,
-            record=record,
-            stop=stack.enter_context(StopRequest()),
-            thread=stack.enter_context(ThreadPoolExecutor(1, "learner")),
-        )
+        gc.freeze()  # or each full collection would walk through all of torch and transformers
+        stack.callback(gc.unfreeze)
+        thread = stack.enter_context(ThreadPoolExecutor(1, "learner"))
+        parts = {"learner": learner, "state": state, "record": record, "thread": thread}
+        yield Run(**vars(rig), **parts, folder=folder)  # type: ignore[arg-type]
+
+
+def open_rig(
+    stack: ExitStack, config: Config, display: Display, checkpoint: Path | None, trained: bool
+) -> Rig:
+    """For an evaluation on its own. `trained` reads the training data too, to split or compare."""
+    _substitute(config if trained else replace(config, data=""), None, None, None)
+    scorer = stack.enter_context(Scorer(config))
+    card, data = _read_inputs(config, scorer, None, None, evaluation_only=not trained)
+    if not data.eval:
+        raise NguError("there are no evaluation problems. Name some with --data")
+
+    from ngu.engine import embed_alone, load_frozen
+
+    workers = _start_workers(stack, config, card, data.longest_prompt)
+    model = load_frozen(config, card, data.longest_prompt, checkpoint)
+    inputs = (config, card, data.longest_prompt, model)
+    sampler = _drive(stack, workers, 0, *inputs) if workers else embed_alone(*inputs)
+    stop = stack.enter_context(StopRequest())
+    return Rig(config, data, card.tokenizer, scorer, sampler, display, stop)
+
+
+def _starting_point(config: Config) -> Path | None:
+    if config.init_from is None:
+        return None
+    path = Path(config.init_from)
+    if not is_checkpoint(path):
+        raise NguError(f"--init-from {path} is not a checkpoint of ngu. For a model, use --model")
+
+    from ngu.run.checkpoint import read_state
+
+    before = Config(**read_state(path)[0]["settings"])
+    for name in ("lora_rank", "lora_alpha", "lora_targets"):
+        if getattr(before, name) != getattr(config, name):
+            raise NguError(f"--init-from {path} needs {flag(name)} {getattr(before, name)}")
+    if Path(before.model).name != Path(config.model).name:
+        raise NguError(f"--init-from {path} needs --model {before.model}, which it started from")
+    return path
 
 
 def _start_engine(
@@ -141,19 +187,38 @@ def _start_engine(
     from ngu.ranks.engine import load_team_engine
 
     inputs = (config, card, longest_prompt, checkpoint)
-    longest = card.longest(config, longest_prompt)
-    if config.sampler == "vllm":  # they start up while the learner loads
-        from ngu.workers.servers import start_workers
-
-        workers = stack.enter_context(start_workers(config, longest))
+    workers = _start_workers(stack, config, card, longest_prompt)  # while the learner loads
     engine = load_team_engine(team, *inputs) if team else load_engine(*inputs)
     if engine.sampler:
         return engine.sampler, engine.learner
+    model = engine.learner.weights.whole
+    return _drive(stack, workers, version, config, card, longest_prompt, model), engine.learner
+
+
+def _start_workers(
+    stack: ExitStack, config: Config, card: "Card", longest_prompt: int
+) -> list["Worker"]:
+    if config.sampler != "vllm":
+        return []
+    from ngu.workers.servers import start_workers
+
+    return stack.enter_context(start_workers(config, card.longest(config, longest_prompt)))
+
+
+def _drive(
+    stack: ExitStack,
+    workers: list["Worker"],
+    version: int,
+    config: Config,
+    card: "Card",
+    longest_prompt: int,
+    model: "Model",
+) -> Sampler:
     from ngu.workers.sampler import VllmSampler
 
-    sampler = stack.enter_context(closing(VllmSampler(config, card, workers, engine.learner)))
-    sampler.start(version, longest)
-    return sampler, engine.learner
+    sampler = stack.enter_context(closing(VllmSampler(config, card, workers, model)))
+    sampler.start(version, card.longest(config, longest_prompt))
+    return sampler
 
 
 @contextmanager
@@ -175,7 +240,7 @@ def _substitute(config: Config, dataset: Any, reward_funcs: Any, eval_dataset: A
 
 
 def _read_inputs(
-    config: Config, scorer: Scorer, dataset: Any, eval_dataset: Any
+    config: Config, scorer: Scorer, dataset: Any, eval_dataset: Any, evaluation_only: bool = False
 ) -> tuple["Card", "Data"]:
     import transformers
 
@@ -191,6 +256,8 @@ def _read_inputs(
         dataset=dataset,
         eval_dataset=eval_dataset,
         needs_answer=scorer.needs_answer,
+        check_answer=scorer.check_answer,
+        evaluation_only=evaluation_only,
     )
     scorer.check(data.column_names, cast("Problems", data.train).layout.answer is not None)
     log.info(f"Data: {len(data.train):,} prompts to train on, {len(data.eval):,} to evaluate on.")
@@ -213,7 +280,7 @@ def _check_resumable(
     if changed:
         raise NguError(
             f"cannot resume: {' and '.join(changed)} changed since {checkpoint}. "
-            "To go on differently, start a new run with that checkpoint as --model"
+            "To go on differently, start a new run with that checkpoint as --init-from"
         )
     if config.steps < saved["loop"]["version"]:
         raise NguError(f"{checkpoint} is already past --steps {config.steps}")

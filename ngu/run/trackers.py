@@ -56,6 +56,6 @@ def _scalars(record: dict[str, Any], prefix: str) -> dict[str, float]:
     for name, value in record.items():
         if isinstance(value, dict):
             scalars |= _scalars(value, f"{prefix}{name}/")
-        elif value is not None and name != "step":
+        elif isinstance(value, int | float) and name != "step":
             scalars[prefix + name] = value
     return scalars

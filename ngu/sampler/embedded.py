@@ -11,7 +11,7 @@ from torch import Tensor
 from ngu.errors import NguError
 from ngu.kernels.paged_attention import tile_rows
 from ngu.model.base import Model
-from ngu.rollout import Round, Source
+from ngu.rollout import Round, Sampling, Source
 from ngu.sampler.pages import Pages
 from ngu.sampler.runner import Drawn, Runner
 from ngu.sampler.scheduler import Limits, Scheduler, Sequence
@@ -26,12 +26,18 @@ class Pace:
     prefill_rows: int
 
     @classmethod
-    def of(cls, device: torch.device, new_tokens: int) -> "Pace":
+    def of(cls, device: torch.device, new_tokens: int, is_toy: bool = False) -> "Pace":
+        if is_toy:  # planning a turn costs more than a wasted step
+            return cls(min(new_tokens, 8), ahead=False, page_size=8, prefill_rows=2048)
         if device.type == "cpu":
             return cls(steps=1, ahead=False, page_size=4, prefill_rows=512)
         # A finished row runs on for up to two turns, so short completions get short turns.
         steps = min(max(new_tokens // 32, 2), 8)
         return cls(steps, ahead=True, page_size=16, prefill_rows=2048)
+
+    def cache_tokens(self, rows: int, longest: int) -> int:
+        """The most that so many sequences can fill."""
+        return (rows + 1) * (longest + self.steps + 2 * self.page_size)
 
 
 class EmbeddedSampler:
@@ -107,17 +113,18 @@ class EmbeddedSampler:
         self.version = version
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self, sampling: Sampling) -> Iterator[None]:
         """Lend the empty sampler to other work, then go on exactly where it was."""
         saved, scheduler = self._save_cache(), self.scheduler
         self.scheduler = Scheduler(
             Pages(scheduler.pages.count, scheduler.pages.size), scheduler.limits
         )
+        usual, self.runner.sampling = self.runner.sampling, sampling
         try:
             yield
         finally:
             self._read()
-            self.scheduler = scheduler
+            self.scheduler, self.runner.sampling = scheduler, usual
             self._load_cache(saved)
 
     def snapshot(self) -> tuple[dict[str, Any], Tensor]:

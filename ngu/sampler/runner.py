@@ -13,8 +13,10 @@ from ngu.kernels.matmul import project
 from ngu.kernels.paged_attention import Context, Part, Scores, paged_attention
 from ngu.kernels.sample import sample
 from ngu.model.base import Model
+from ngu.rollout import Sampling
 from ngu.sampler import steps as layout
 from ngu.sampler.graphs import Graphs
+from ngu.sampler.nucleus import nucleus
 from ngu.sampler.steps import FIELDS, Geometry, Steps
 
 
@@ -44,7 +46,7 @@ class Runner:
         longest: tuple[int, int],  # prompt and completion
     ) -> None:
         self.model, self.cache, self.geometry, self.longest = model, cache, geometry, longest
-        self.head, self.device = model.head.at(temperature), cache.device
+        self.head, self.sampling, self.device = model.head, Sampling(temperature), cache.device
         self.graphs = Graphs(self.device)
         rows, width = geometry.rows(most_rows), sum(longest) // geometry.page_size + 2
         self.words = cache.new_zeros(FIELDS * rows + 2, dtype=torch.int64)
@@ -69,7 +71,8 @@ class Runner:
         self.pages[: len(steps.pages)] = upload(steps.pages, self.device)
         for step, words in enumerate(upload(steps.words, self.device)):
             self.words[: len(words)] = words
-            self.graphs.run((rows, decoding), partial(self._forward, rows, decoding))
+            key = rows, self.sampling if decoding else None
+            self.graphs.run(key, partial(self._forward, rows, decoding))
             yield step
 
     @torch.no_grad()
@@ -81,8 +84,11 @@ class Runner:
         attention = _Paged(iter(self.cache), fields[layout.SLOT], self._context(fields, decoding))
         hidden = self.model(tokens, fields[layout.POSITION], attention)
         if decoding:
-            raw = project(hidden, self.head.weight, self.head.bias)
-            drawn = sample(raw, fields[layout.KEY], self.head.scale, self.head.cap)
+            head, top_p = self.head.at(self.sampling.temperature), self.sampling.top_p
+            raw, scale, cap = project(hidden, head.weight, head.bias), head.scale, head.cap
+            if top_p < 1:
+                raw, scale, cap = nucleus(raw, scale, cap, top_p), 1.0, None
+            drawn = sample(raw, fields[layout.KEY], scale, cap)
             self.drawn[:rows], self.drawn[rows : 2 * rows] = drawn
 
     def _context(self, fields: Tensor, decoding: bool) -> Context:

@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from ngu.rollout import Round
+from ngu.rollout import Round, Sampling
 
 PROGRESS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\S* (\S+)", re.MULTILINE)
 
@@ -99,17 +99,17 @@ class Client:
         return sum(map(float, counts))
 
     async def generate(
-        self, round_: Round, limit: int, temperature: float, stops: frozenset[int], label: str
+        self, round_: Round, limit: int, sampling: Sampling, stops: frozenset[int], label: str
     ) -> None:
         """Fill the round in. Every token must come from weights whose name starts with `label`."""
         parameters = {
             "n": len(round_.samples),
             "seed": round_.samples[0].seed,  # sample i uses seed + i
             "max_tokens": limit,
-            "temperature": temperature,
+            "temperature": sampling.temperature,
             "stop_token_ids": sorted(stops),
             "top_k": 0,
-            "top_p": 1,
+            "top_p": sampling.top_p,
             "min_p": 0,
             "repetition_penalty": 1,
             "logprobs": 0,

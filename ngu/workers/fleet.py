@@ -13,13 +13,12 @@ from collections.abc import Awaitable
 
 import torch
 
-from ngu.batch import PromptGroup
-from ngu.chain import Group, Scored
 from ngu.config import Config
 from ngu.errors import NguError
-from ngu.learner.learner import Learner
+from ngu.learner.learner import logp_gap
+from ngu.model.base import Model
 from ngu.model.card import Card
-from ngu.rollout import Round, Sample
+from ngu.rollout import EVALUATION_ROUND, Round, Sample, Sampling
 from ngu.workers.client import WorkerError
 from ngu.workers.servers import Worker
 from ngu.workers.sync import Sync
@@ -34,9 +33,9 @@ PROBE_TOKENS = 16
 
 
 class Fleet:
-    def __init__(self, config: Config, card: Card, workers: list[Worker], learner: Learner) -> None:
-        self.config, self.card, self.workers, self.learner = config, card, workers, learner
-        self.sync = Sync(config, learner.weights.whole)
+    def __init__(self, config: Config, card: Card, workers: list[Worker], model: Model) -> None:
+        self.config, self.card, self.workers = config, card, workers
+        self.sync = Sync(config, model)
         self.label = f"ngu-{secrets.token_hex(4)}-"  # then the version
         self.syncing, self.longest, self.version = False, 0, 0
 
@@ -62,10 +61,11 @@ class Fleet:
                 await self._admit(worker)
         self.syncing = False
 
-    def generate(self, worker: Worker, round_: Round, most: int) -> Awaitable[None]:
+    def generate(
+        self, worker: Worker, round_: Round, most: int, sampling: Sampling
+    ) -> Awaitable[None]:
         limit = min(most, self.card.context - len(round_.prompt))
-        settings = (self.config.temperature, self.card.stop_tokens, self.label)
-        return worker.client.generate(round_, limit, *settings)
+        return worker.client.generate(round_, limit, sampling, self.card.stop_tokens, self.label)
 
     def drop(self, worker: Worker, cause: str) -> None:
         """Cancelling its tasks gives their rounds back."""
@@ -127,7 +127,7 @@ class Fleet:
     async def _admit(self, worker: Worker) -> None:
         """Raw log-probs, a leaked top-k or a weight that did not load would all show as a gap."""
         prompt = self.card.tokenizer.encode("1 + 1 =")[: max(self.longest // 2, 1)]
-        most = max(self.config.samples_per_round, self.config.eval_samples)
+        most = max(self.config.samples_per_round, min(self.config.eval_samples, EVALUATION_ROUND))
         probe = Round(0, 0, prompt, [Sample(0) for _ in range(most)])
         tokens = min(PROBE_TOKENS, self.longest - len(prompt))
         try:
@@ -136,11 +136,10 @@ class Fleet:
                 raise WorkerError(f"this run needs --max-model-len {self.longest}, not {context}")
             await worker.client.progress()
             async with asyncio.timeout(self.config.worker_timeout_s):
-                await self.generate(worker, probe, tokens)
+                await self.generate(worker, probe, tokens, Sampling(self.config.temperature))
         except (WorkerError, TimeoutError) as error:
             return self.drop(worker, str(error) or "it generates nothing")
-        group = Group(tuple(Scored(sample, 0.0, 0) for sample in probe.samples), 0.0, "no_rescale")
-        gap = await asyncio.to_thread(self.learner.logp_gap, [PromptGroup(prompt, group)])
+        gap = await asyncio.to_thread(logp_gap, self.sync.model, probe, self.config.temperature)
         if not gap <= TOLERANCE[self.sync.model.head.weight.dtype]:
             advice = "It needs the same model and dtype, and --logprobs-mode processed_logprobs"
             return self.drop(worker, f"its log-probs are {gap:.2g} from the learner's. {advice}")

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from ngu.config import Config
 from ngu.errors import NguError
-from ngu.learner.learner import Learner
+from ngu.model.base import Model
 from ngu.model.card import Card
-from ngu.rollout import Round, Source
+from ngu.rollout import Round, Sampling, Source
 from ngu.workers.client import RequestError, WorkerError
 from ngu.workers.fleet import Fleet
 from ngu.workers.servers import Worker
@@ -33,6 +33,7 @@ TURN_S = 0.005  # the longest that a turn waits for a round, and that a request 
 class Lane:
     """One caller's rounds: training's, or an evaluation's."""
 
+    sampling: Sampling
     source: Source = lambda: None
     pulled: dict[Round, None] = field(default_factory=dict)  # an ordered set
     returned: deque[Round] = field(default_factory=deque)  # from failed workers; these go first
@@ -42,9 +43,9 @@ class Lane:
 class VllmSampler:
     overlaps = True
 
-    def __init__(self, config: Config, card: Card, workers: list[Worker], learner: Learner) -> None:
-        self.config, self.lane = config, Lane()
-        self.fleet = Fleet(config, card, workers, learner)
+    def __init__(self, config: Config, card: Card, workers: list[Worker], model: Model) -> None:
+        self.config, self.lane = config, Lane(Sampling(config.temperature))
+        self.fleet = Fleet(config, card, workers, model)
         self._changing = threading.Lock()  # held while the weights change, and while they are sent
         self._refused: str | None = None
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each round holds a socket
@@ -83,8 +84,8 @@ class VllmSampler:
             self._submit(self.fleet.publish(version)).result()
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        lane, self.lane = self.lane, Lane()
+    def aside(self, sampling: Sampling) -> Iterator[None]:
+        lane, self.lane = self.lane, Lane(sampling)
         try:
             yield
         finally:
@@ -139,7 +140,9 @@ class VllmSampler:
                     break
                 lane.pulled[round_] = None
                 round_.worker, round_.started_s = worker.number, time.monotonic()
-                work = self.fleet.generate(worker, round_, self.config.max_new_tokens)
+                work = self.fleet.generate(
+                    worker, round_, self.config.max_new_tokens, lane.sampling
+                )
                 worker.tasks.add(task := asyncio.ensure_future(work))
                 task.add_done_callback(partial(self._settle, worker, lane, round_))
             self._wake.clear()

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ngu.errors import NguError
 from ngu.model.load import adopt
-from ngu.rollout import Round, Sample, derive_seed
+from ngu.rollout import Round, Sample, Sampling, derive_seed
 from ngu.sampler.embedded import EmbeddedSampler, Pace
 from ngu.sampler.scheduler import Limits
 from tests import tiny
@@ -177,7 +177,7 @@ def test_snapshots_and_evaluations_change_nothing(pace, stop_at, device):
         finished = [r for _ in range(stop_at) for r in sampler.turn(source)]
         swap_weights(sampler, tiny.model(seed=1))  # the cache now cannot be recomputed
         if interruption == "evaluation":
-            with sampler.aside():
+            with sampler.aside(Sampling(1.0)):
                 assert len(drain(sampler, requests(seed=9))) == len(PROMPTS)
         if interruption == "resume":
             state, cache = sampler.snapshot()

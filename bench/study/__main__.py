@@ -1,0 +1,72 @@
+"""Compare sampling rules over many seeds, through the real trainer.
+
+    python -m bench.study [PART ...] [--out FOLDER] [--jobs N]
+
+It makes only the runs that FOLDER/runs.jsonl lacks, so it can be stopped and started again.
+"""
+
+import argparse
+import multiprocessing
+import os
+import threading
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+from bench import timing
+from bench.study import plan, testbed
+from bench.study.ledger import Ledger, Result, Trial
+from bench.study.trial import perform, prepare
+
+
+class Runner:
+    """Each run has a core to itself, and is made once however many comparisons ask for it."""
+
+    def __init__(self, ledger: Ledger, models: Path, pool: ProcessPoolExecutor) -> None:
+        self.ledger, self.models, self.pool = ledger, models, pool
+        self.commit = timing.provenance()["commit"]
+        self.begun: dict[Trial, Future[Result]] = {}
+        self.lock = threading.Lock()
+
+    def fetch(self, trials: list[Trial]) -> list[Result]:
+        with self.lock:
+            for trial in trials:
+                if trial not in self.ledger.results and trial not in self.begun:
+                    self.begun[trial] = self.pool.submit(perform, trial, self.models)
+                    self.begun[trial].add_done_callback(self.keep)
+        return [self.ledger.results.get(t) or self.begun[t].result() for t in trials]
+
+    def keep(self, future: Future[Result]) -> None:
+        if not future.cancelled() and not future.exception():
+            self.ledger.add(result := future.result() | {"commit": self.commit})
+            print(*(result[name] for name in Trial._fields), f"{result['s']} s", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(plan.PARTS)} (default: all)")
+    parser.add_argument("--out", type=Path, default=timing.RESULTS / "study")
+    parser.add_argument("--models", type=Path, default=Path("runs/study-models"))
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    args = parser.parse_args()
+    if unknown := set(args.parts) - plan.PARTS.keys():
+        parser.error(f"no such part: {', '.join(unknown)}")
+    cells = [cell for part in args.parts or plan.PARTS for cell in plan.PARTS[part]]
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    ledger, spawn = Ledger(args.out / "runs.jsonl"), multiprocessing.get_context("spawn")
+    os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    pool = ProcessPoolExecutor(args.jobs, spawn)
+    try:
+        tasks = {task for task, _, _ in cells} & testbed.TASKS.keys()
+        list(pool.map(prepare, tasks, [args.models] * len(tasks)))
+        fetch = Runner(ledger, args.models, pool).fetch
+        threads = ThreadPoolExecutor(args.jobs + 1)
+        list(threads.map(lambda cell: plan.reported(fetch, *cell), cells))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""pass@k of a checkpoint or a model, in all and by difficulty."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ngu.config import Config
+from ngu.difficulty import IN_RUN_FOLDER
+from ngu.errors import NguError
+from ngu.run import cli
+from ngu.run.display import Display
+from ngu.run.folder import checkpoints, is_checkpoint, replace_text
+
+SAMPLES = 32
+MORE = (
+    "Other flags of ngu.train apply too, such as --config, --reward, --max-new-tokens, "
+    "--sampler vllm, --difficulty-samples and --bucket-rule. A checkpoint brings its run's."
+)
+
+
+def main(args: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "python -m ngu.evaluate", description=__doc__, epilog=MORE, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("weights", metavar="CHECKPOINT", help="a checkpoint, a run folder, or any model")
+    add("--data", "--eval-data", help="the problems (default: the run's evaluation problems)")
+    add("--samples", type=int, default=SAMPLES, help=f"for each problem (default: {SAMPLES})")
+    add("--temperature", type=float, help="(default: that of the run's evaluations)")
+    add("--top-p", type=float, help="(default: that of the run's evaluations)")
+    add("--difficulty", metavar="FILE", help="buckets to use. If missing, it is measured first")
+    add("--out", type=Path, metavar="FILE", help="also write the scores as JSON")
+    given, rest = parser.parse_known_args(args)
+    if given.out and (given.out.is_dir() or not given.out.parent.is_dir()):
+        raise NguError(f"--out {given.out} must be a file in a folder that exists")
+
+    checkpoint, settings = _find(given.weights)
+    config = cli.parse(rest, settings)
+    if given.data:
+        config = replace(config, eval_data=given.data, difficulty=None, bucket_column=None)
+        config = cli.parse(rest, vars(config))
+    elif not config.eval_every and not config.eval_data:
+        raise NguError("that run held no problems out. Name some with --data")
+    chosen = {"eval_temperature": given.temperature, "eval_top_p": given.top_p}
+    chosen |= {"eval_samples": given.samples, "difficulty": given.difficulty}
+    changes = {name: value for name, value in chosen.items() if value is not None}
+    model = {} if checkpoint else {"model": given.weights, "lora_rank": 0}
+    config = replace(config, **changes, **model, eval_every=1, curriculum=False)
+
+    result = evaluate_weights(config, checkpoint, reads_training_data=not given.data)
+    if given.out:
+        replace_text(given.out, json.dumps(result) + "\n")
+
+
+def _find(weights: str) -> tuple[Path | None, dict[str, Any]]:
+    """The checkpoint that `weights` stands for, if any, and the settings that it brings."""
+    path = Path(weights)
+    if (path / "config.toml").exists():
+        if not checkpoints(path):
+            raise NguError(f"the run {path} has no checkpoint yet")
+        path = checkpoints(path)[-1]
+    if not is_checkpoint(path):
+        return None, {}
+    copy = path.resolve().parent / IN_RUN_FOLDER
+    return path, cli.settings_of(path) | {"difficulty": str(copy) if copy.exists() else None}
+
+
+def evaluate_weights(
+    config: Config, checkpoint: Path | None, reads_training_data: bool
+) -> dict[str, Any]:
+    from ngu.evaluate.measure import evaluate
+    from ngu.evaluate.shared import shared_difficulty
+    from ngu.run.startup import open_rig
+
+    weights = str(checkpoint or config.model)
+    with ExitStack() as stack:
+        display = stack.enter_context(Display())
+        config = replace(config, out=stack.enter_context(tempfile.TemporaryDirectory()))
+        rig = open_rig(stack, config, display, checkpoint, reads_training_data)
+        if config.difficulty:
+            rig.difficulty = shared_difficulty(rig, weights, with_training=False)
+        result = evaluate(rig)
+        display.scores(result)
+    temperature = config.eval_temperature or config.temperature
+    return {"weights": weights, "temperature": temperature, "top_p": config.eval_top_p, **result}
+
+
+if __name__ == "__main__":
+    cli.run(main)

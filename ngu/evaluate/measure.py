@@ -1,0 +1,88 @@
+"""Draw and grade the samples of an evaluation."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from typing import Any
+
+from ngu.chain import EPS
+from ngu.difficulty import Outcome
+from ngu.evaluate.summary import summarise
+from ngu.problem import Problem
+from ngu.rewards import Scores
+from ngu.rollout import EVALUATION_ROUND, Round, Sample, Sampling, derive_seed
+from ngu.run.rig import Rig
+
+
+def evaluate(rig: Rig) -> dict[str, Any]:
+    """A line of eval.jsonl, but for its step."""
+    problems, difficulty, samples = rig.data.eval, rig.difficulty, rig.config.eval_samples
+    if difficulty and difficulty.rule == "nearest":
+        problems = [problem for problem in problems if problem.key in difficulty.buckets]
+    # Every evaluation of a run uses the same seeds, so that less of a change is noise.
+    outcomes = measure(rig, problems, samples, "eval")
+    return summarise(outcomes, samples, difficulty) | {
+        "samples": samples,
+        "ungraded": len(problems) - len(outcomes),
+        "overlap": rig.data.overlap,
+        "outcomes": [asdict(outcome) for outcome in outcomes],
+    }
+
+
+@dataclass
+class _Attempt:
+    problem: Problem
+    rounds: int
+    scores: dict[int, Future[Scores]] = field(default_factory=dict)  # by the round's number
+
+
+def measure(rig: Rig, problems: Sequence[Problem], samples: int, purpose: str) -> list[Outcome]:
+    """Each purpose has seeds of its own. A problem that could not be graded has no outcome."""
+    config, starts = rig.config, range(0, samples, EVALUATION_ROUND)
+    attempts: deque[_Attempt] = deque()  # begun and not yet counted, oldest first
+    owners: dict[Round, _Attempt] = {}
+
+    def rounds() -> Iterator[Round]:
+        for place, problem in enumerate(problems):
+            attempts.append(attempt := _Attempt(problem, len(starts)))
+            for number, start in enumerate(starts):
+                indices = range(start, min(start + EVALUATION_ROUND, samples))
+                drawn = [Sample(derive_seed(config.seed, purpose, place, i)) for i in indices]
+                prompt = [int(token) for token in problem.tokens]
+                round_ = Round(place * len(starts) + number, number, prompt, drawn)
+                owners[round_] = attempt
+                yield round_
+
+    waiting, done, outcomes = rounds(), 0, []
+    sampling = Sampling(config.eval_temperature or config.temperature, config.eval_top_p)
+    with rig.sampler.aside(sampling):
+        while done < len(problems):
+            rig.stop.check()
+            for round_ in rig.sampler.turn(lambda: next(waiting, None)):
+                attempt = owners.pop(round_)
+                attempt.scores[round_.number] = rig.score(attempt.problem, round_)
+            while attempts and _is_ready(attempts[0], may_wait=not owners):
+                attempt, done = attempts.popleft(), done + 1
+                scores = [rig.wait_for(future) for _, future in sorted(attempt.scores.items())]
+                if outcome := _outcome(attempt.problem, scores):
+                    outcomes.append(outcome)
+            rig.display.evaluating(done, len(problems))
+    return outcomes
+
+
+def _is_ready(attempt: _Attempt, may_wait: bool) -> bool:
+    futures = attempt.scores.values()
+    return len(futures) == attempt.rounds and (may_wait or all(f.done() for f in futures))
+
+
+def _outcome(problem: Problem, rounds: list[Scores]) -> Outcome | None:
+    rewards = [reward for scores in rounds for reward in scores.rewards if reward is not None]
+    if not rewards:
+        return None
+    passes = "".join("01"[reward >= 1 - EPS] for reward in rewards)
+    vectors = [vector for scores in rounds for vector in scores.tests]
+    is_regular = len(vectors) == len(rewards) and len(set(map(len, vectors))) == 1
+    tests = [sum(column) for column in zip(*vectors, strict=True)] if is_regular else []
+    return Outcome(problem.key, passes, fmean(rewards), tests, problem.bucket)

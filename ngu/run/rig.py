@@ -1,0 +1,49 @@
+"""What it takes to draw samples and grade them, in training and in evaluation alike."""
+
+import concurrent.futures
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ngu.config import Config
+from ngu.difficulty import Difficulty
+from ngu.problem import Problem
+from ngu.rewards import Scorer, Scores
+from ngu.rollout import Round, Sampler
+from ngu.run.display import Display
+from ngu.run.signals import StopRequest
+
+if TYPE_CHECKING:  # it takes seconds to import, which --help and a bad flag should not wait for
+    from ngu.data import Data
+
+
+@dataclass
+class Rig:
+    config: Config
+    data: "Data"
+    tokenizer: Any
+    scorer: Scorer
+    sampler: Sampler
+    display: Display
+    stop: StopRequest
+    difficulty: Difficulty | None = field(default=None, kw_only=True)
+
+    def texts(self, round_: Round) -> list[str]:
+        tokens = [sample.tokens for sample in round_.samples]
+        # The Rust tokenizer is twice as fast alone as through its wrapper, and releases the GIL.
+        core = getattr(self.tokenizer, "backend_tokenizer", None)
+        decode = core.decode_batch if core else self.tokenizer.batch_decode
+        return decode(tokens, skip_special_tokens=True)
+
+    def score(self, problem: Problem, round_: Round) -> Future[Scores]:
+        tokens = [sample.tokens for sample in round_.samples]
+        return self.scorer.submit(problem, lambda: self.texts(round_), tokens, round_.version)
+
+    def wait_for(self, future: Future[Scores]) -> Scores:
+        while not future.done():
+            self.stop.check()
+            concurrent.futures.wait([future], timeout=0.1)
+        scores = future.result()
+        if scores.error is not None:
+            self.display.warn("reward", f"A reward failed, which voids its round: {scores.error}")
+        return scores
