@@ -15,9 +15,7 @@ import time
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -36,6 +34,7 @@ from ngu.workers.export import exported
 from ngu.workers.servers import Worker
 from ngu.workers.sync import Sync
 from tests.scripted import lines
+from tests.workers import scripted
 from tests.workers.servers import DEVICE, ON_GPUS, Server
 
 PAIRS = 10
@@ -134,7 +133,7 @@ def sampler(config: Config, engine: Any, worker: Worker, run: Any) -> dict[str, 
     }
 
 
-def serve_scripts(listeners: list[socket.socket]) -> None:
+def serve_at_once(listeners: list[socket.socket], _: None) -> None:
     """Workers that answer at once, with responses in vLLM's own format."""
     tokens = np.random.default_rng(0).integers(100, 40_000, LENGTH).tolist()
     content = [{"token_id": t, "logprob": -t / 7919, "rank": 1, "top_logprobs": []} for t in tokens]
@@ -181,42 +180,14 @@ def drive(sampler: Any, outstanding: int) -> float:
 
 def driver(model: str, folder: Path) -> dict[str, Any]:
     """The driver alone; then the whole loop but for the learner: text, rewards, chains and logs."""
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(WORKERS)]
-    urls = tuple(f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners)
-    scripts = multiprocessing.get_context("spawn").Process(target=serve_scripts, args=(listeners,))
-    scripts.start()
-    whole = SimpleNamespace(head=SimpleNamespace(weight=torch.zeros(1)))
-    learner = SimpleNamespace(weights=SimpleNamespace(whole=whole), save=lambda folder: None)
-    learner.step = lambda groups: {"grad_norm": 1.0}
-
-    async def succeed(*_: Any) -> dict:
-        return {}
-
-    config = Config(
-        model=model,
-        out=str(folder / "run"),
-        sampler="vllm",
-        vllm_urls=urls,
-        prompts_per_batch=512,
-        max_new_tokens=LENGTH,
-        steps=11,
-        eval_every=0,
-    )
     rows = [{"prompt": f"Question {i}: " * 20} for i in range(9999)]
-    engine = SimpleNamespace(sampler=None, learner=learner)
-    try:
-        with (
-            patch("ngu.engine.load_engine", lambda *_: engine),
-            patch("ngu.workers.sync.exported", lambda model: []),
-            patch("ngu.workers.fleet.logp_gap", lambda *_: 0.0),
-            patch.multiple(Sync, _join=succeed, _update=succeed),
-            open_run(config, rows, first_is_right, None) as run,
-        ):
+    sizes = {"prompts_per_batch": 512, "max_new_tokens": LENGTH, "steps": 11, "eval_every": 0}
+    with scripted.servers(WORKERS, None, serve_at_once) as urls, scripted.weightless():
+        config = Config(model, out=str(folder / "run"), sampler="vllm", vllm_urls=urls, **sizes)
+        with open_run(config, rows, first_is_right, None) as run:
             with run.sampler.aside(Sampling(1.0)):
                 alone = [drive(run.sampler, config.prompts_per_batch) for _ in range(5)]
             Loop(run).train()
-    finally:
-        scripts.kill()
     steps = lines(folder / "run", "metrics")
     tokens, wall_s = (steps[-1][key] - steps[0][key] for key in ("sampled_tokens", "wall_s"))
     return {"tokens_per_s": timing.spread(alone), "loop_tokens_per_s": round(tokens / wall_s)}

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from ngu.errors import NguError
 
 PRESETS = Path(__file__).parent / "presets"
+WORKER_ROWS = 512  # sequences
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,8 @@ class Config:
     """Start a worker on each, as in `1 2 3` or `4,5 6,7`. Empty: those that the learner leaves."""
     vllm_urls: tuple[str, ...] = ()
     """Attach to servers that are already running."""
+    vllm_roster: str | None = None
+    """A file with more such URLs, one a line. Edit it during the run to add or remove workers."""
     vllm_program: str = "vllm"
     """The `vllm` executable, which may be in another environment."""
     vllm_args: str = ""
@@ -228,6 +231,11 @@ class Config:
     def outstanding_rounds(self) -> int:
         """Rounds that are queued, generating or waiting to be judged at any time."""
         return max(self.staleness, 1) * self.prompts_per_batch
+
+    @property
+    def worker_rounds(self) -> int:
+        """The most rounds that one vLLM worker is given at a time."""
+        return -(-WORKER_ROWS // self.samples_per_round)
 
     def to_toml(self) -> str:
         """Every setting of the run. TOML has no null, so unset ones appear as comments."""

@@ -276,7 +276,9 @@ class Loop:
         members = [member for item in batch.groups for member in item.group.members]
         state.sampled_tokens += batch.tally.tokens
         state.trained_tokens += sum(len(member.sample.tokens) for member in members)
-        self.record.step(batch.tally, metrics | {"trained_samples": len(members)})
+        metrics |= {"trained_samples": len(members), "reward_wait_s": self.run.waited_s}
+        self.run.waited_s = 0.0
+        self.record.step(batch.tally, metrics)
 
     def is_over(self) -> bool:
         budget = self.config.max_sampled_tokens or math.inf
@@ -290,7 +292,8 @@ class Loop:
         """Training rewards are biased by the retries, so progress is measured apart."""
         wanted = self.config.eval_every > 0 and self.is_due(self.config.eval_every)
         if wanted and self.run.data.eval and not self.record.has_evaluation():
-            self.record.evaluation(evaluate(self.run))
+            with self.record.span("evaluation"):
+                self.record.evaluation(evaluate(self.run))
 
 
 @lru_cache(maxsize=8)

@@ -55,7 +55,7 @@ def measure(rig: Rig, problems: Sequence[Problem], samples: int, purpose: str) -
                 owners[round_] = attempt
                 yield round_
 
-    waiting, done, outcomes = rounds(), 0, []
+    waiting, done, outcomes, waited_s = rounds(), 0, [], rig.waited_s
     sampling = Sampling(config.eval_temperature or config.temperature, config.eval_top_p)
     with rig.sampler.aside(sampling):
         while done < len(problems):
@@ -69,6 +69,7 @@ def measure(rig: Rig, problems: Sequence[Problem], samples: int, purpose: str) -
                 if outcome := _outcome(attempt.problem, scores):
                     outcomes.append(outcome)
             rig.display.evaluating(done, len(problems))
+    rig.waited_s = waited_s  # the measure of training's waits
     return outcomes
 
 

@@ -14,17 +14,24 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def summarise(
-    outcomes: Sequence[Outcome], samples: int, difficulty: Difficulty | None
-) -> dict[str, Any]:
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    buckets: dict[str, list[Outcome]] = defaultdict(list)
-    tests: dict[str, list[float]] = defaultdict(list)
+def by_bucket(
+    outcomes: Sequence[Outcome], difficulty: Difficulty | None
+) -> dict[str, list[Outcome]]:
+    buckets = defaultdict(list)
     for outcome in outcomes:
         if outcome.label is not None:
             buckets[f"data: {outcome.label}" if difficulty else outcome.label].append(outcome)
         if difficulty and outcome.key in difficulty.buckets:
             buckets[difficulty.buckets[outcome.key]].append(outcome)
+    return dict(sorted(buckets.items()))
+
+
+def summarise(
+    outcomes: Sequence[Outcome], samples: int, difficulty: Difficulty | None
+) -> dict[str, Any]:
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    tests: dict[str, list[float]] = defaultdict(list)
+    for outcome in outcomes:
         rates = [passed / len(outcome.passes) for passed in outcome.tests]
         if rates:
             tests["all"] += rates
@@ -32,7 +39,9 @@ def summarise(
         for name, rate in zip(names, rates, strict=False):
             tests[name].append(rate)
     result = _scores(outcomes, ks)
-    result["buckets"] = {name: _scores(buckets[name], ks) for name in sorted(buckets)}
+    result["buckets"] = {
+        n: _scores(part, ks) for n, part in by_bucket(outcomes, difficulty).items()
+    }
     if tests:
         result["tests"] = {
             name: {"tests": len(rates), "pass@1": fmean(rates)}

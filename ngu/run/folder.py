@@ -17,7 +17,7 @@ from ngu.errors import NguError
 
 FORMAT = 2  # of the logs; config.toml starts with it
 WORKER_LOGS = "vllm-*.log"  # all that a failed start-up leaves
-JOURNALS = ("metrics", "rounds", "samples")
+JOURNALS = ("metrics", "rounds", "samples", "events", "gpus")
 STATE = "resume/state.safetensors"  # inside a checkpoint
 
 

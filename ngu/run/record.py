@@ -1,11 +1,13 @@
 """What a run says of itself: in its logs, to the trackers and on the display."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ngu.chain import Verdict, advantages
 from ngu.config import Config
-from ngu.problem import Problem
+from ngu.problem import Problem, question
 from ngu.rewards import Scores
 from ngu.rollout import Round, Sample
 from ngu.run.display import Display
@@ -13,6 +15,8 @@ from ngu.run.folder import Logs
 from ngu.run.trackers import Trackers
 from ngu.state import State
 from ngu.tally import Tally
+
+EXCERPT = 80  # characters from each end of a prompt
 
 
 class Record:
@@ -34,6 +38,23 @@ class Record:
     def wall_s(self, moment_s: float) -> float:
         return 0.0 if self._origin_s is None else round(moment_s - self._origin_s, 6)
 
+    def event(self, kind: str, moment_s: float, **details: Any) -> None:
+        """Any thread may call this."""
+        self.logs.write("events", {"kind": kind, "at_s": self.wall_s(moment_s), **details})
+
+    @contextmanager
+    def span(self, kind: str) -> Iterator[None]:
+        started_s = time.monotonic()
+        yield
+        if self._origin_s is not None:
+            self.event(kind, started_s, for_s=round(time.monotonic() - started_s, 6))
+            self.logs.flush()
+
+    def gpus(self, readings: list[dict[str, Any]]) -> None:
+        if self._origin_s is not None:
+            for reading in readings:
+                self.logs.write("gpus", {"at_s": self.wall_s(time.monotonic()), **reading})
+
     def round(
         self, problem: Problem, round_: Round, scores: Scores, verdict: Verdict[Sample]
     ) -> None:
@@ -50,6 +71,7 @@ class Record:
             "queued_s": self.wall_s(round_.queued_s),
             "started_s": self.wall_s(round_.started_s),
             "finished_s": self.wall_s(round_.finished_s),
+            "judged_s": self.wall_s(time.monotonic()),
             "decision": verdict.decision,
             "reason": verdict.reason,
         }
@@ -57,6 +79,8 @@ class Record:
             rewards = [member.reward for member in group.members]
             values = advantages(rewards, group.baseline, group.mode, self.config.advantage_cap)
             line |= {"baseline": group.baseline, "advantages": values}
+        if round_.number and verdict.decision != "retry":  # so that a profile can show it
+            line["text"] = _excerpt(question(problem.prompt))
         self.logs.write("rounds", line)
 
         if tally.rounds % self.config.outstanding_rounds == 0 and (hint := tally.plateau()):
@@ -105,3 +129,8 @@ class Record:
     def summary(self) -> None:
         if len(evaluations := self.logs.evaluations) > 1:
             self.display.before_and_after(evaluations[0], evaluations[-1])
+
+
+def _excerpt(text: str) -> str:
+    short = text if len(text) <= 2 * EXCERPT else f"{text[:EXCERPT]} … {text[-EXCERPT:]}"
+    return short.encode(errors="replace").decode()

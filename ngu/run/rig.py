@@ -1,6 +1,7 @@
 """What it takes to draw samples and grade them, in training and in evaluation alike."""
 
 import concurrent.futures
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ class Rig:
     display: Display
     stop: StopRequest
     difficulty: Difficulty | None = field(default=None, kw_only=True)
+    waited_s: float = field(default=0.0, kw_only=True)  # for rewards, since it was last reset
 
     def texts(self, round_: Round) -> list[str]:
         tokens = [sample.tokens for sample in round_.samples]
@@ -42,7 +44,9 @@ class Rig:
     def wait_for(self, future: Future[Scores]) -> Scores:
         while not future.done():
             self.stop.check()
+            started_s = time.monotonic()
             concurrent.futures.wait([future], timeout=0.1)
+            self.waited_s += time.monotonic() - started_s
         scores = future.result()
         if scores.error is not None:
             self.display.warn("reward", f"A reward failed, which voids its round: {scores.error}")

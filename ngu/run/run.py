@@ -52,8 +52,11 @@ class Run(Rig):
             "sampler": sampler,
         }
         step = self.state.version
-        checkpoint.save_checkpoint(self.folder, step, self.learner, self.tokenizer, state, cache)
-        checkpoint.prune(self.folder, self.config.keep_checkpoints)
+        with self.record.span("save"):
+            checkpoint.save_checkpoint(
+                self.folder, step, self.learner, self.tokenizer, state, cache
+            )
+            checkpoint.prune(self.folder, self.config.keep_checkpoints)
 
     def save_on_the_way_out(self) -> None:
         """A failure here must not hide the reason for leaving."""

@@ -19,6 +19,7 @@ from ngu.rewards import Scorer
 from ngu.rollout import Sampler
 from ngu.run.display import Display
 from ngu.run.folder import Logs, checkpoints, claim, is_checkpoint, replace_text
+from ngu.run.gpus import watching_gpus
 from ngu.run.record import Record
 from ngu.run.rig import Rig
 from ngu.run.run import Run
@@ -44,7 +45,7 @@ FREE_ON_RESUME = {
     *("reward_workers", "reward_overlap", "sampler", "device", "dtype", "micro_batch_tokens"),
     *("cache_tokens", "eval_every", "save_every", "keep_checkpoints", "tensorboard"),
     *("wandb_project", "vllm_gpus", "vllm_urls", "vllm_program", "vllm_args", "sync_address"),
-    *("worker_timeout_s", "max_sampled_tokens"),
+    *("worker_timeout_s", "max_sampled_tokens", "vllm_roster"),
 }
 
 
@@ -129,6 +130,11 @@ def _open(
             stopped_s = time.monotonic() - saved["clock"]["saved_s"]
             for round_ in (*sampler.rounds, *(round_ for _, round_ in state.scoring)):
                 round_.shift(stopped_s)
+        record.event("start", time.monotonic(), ranks=team.size if team else 1)
+        if fleet := getattr(sampler, "fleet", None):
+            stack.enter_context(fleet.reporting_to(record.event))
+        if config.device != "cpu":
+            stack.enter_context(watching_gpus(record.gpus))
         gc.freeze()  # or each full collection would walk through all of torch and transformers
         stack.callback(gc.unfreeze)
         thread = stack.enter_context(ThreadPoolExecutor(1, "learner"))

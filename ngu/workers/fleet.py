@@ -9,7 +9,8 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -19,8 +20,8 @@ from ngu.learner.learner import logp_gap
 from ngu.model.base import Model
 from ngu.model.card import Card
 from ngu.rollout import EVALUATION_ROUND, Round, Sample, Sampling
-from ngu.workers.client import WorkerError
-from ngu.workers.servers import Worker
+from ngu.workers.client import Client, WorkerError
+from ngu.workers.servers import Worker, read_roster
 from ngu.workers.sync import Sync
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ MOST_STARTS = 4
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 0.15}  # of the mean log-prob gap
 PROBE_TOKENS = 16
 
+Report = Callable[..., None]
+
 
 class Fleet:
     def __init__(self, config: Config, card: Card, workers: list[Worker], model: Model) -> None:
@@ -38,6 +41,19 @@ class Fleet:
         self.sync = Sync(config, model)
         self.label = f"ngu-{secrets.token_hex(4)}-"  # then the version
         self.syncing, self.longest, self.version = False, 0, 0
+        self._report: Report = lambda *_, **__: None
+
+    @contextmanager
+    def reporting_to(self, report: Report) -> Iterator[None]:
+        """Tell of each worker that is in service, and then of each that enters or leaves it."""
+        silent, self._report = self._report, report
+        for worker in self.workers:
+            if worker.serving:
+                report("join", time.monotonic(), worker=worker.number)
+        try:
+            yield
+        finally:
+            self._report = silent
 
     async def start(self, version: int, longest: int) -> None:
         self.longest = longest
@@ -73,6 +89,8 @@ class Fleet:
             return
         if worker.serving:
             log.warning(f"{worker} is out of service: {cause}")
+            with suppress(OSError):  # the loop meets a full disk too, and can stop in good order
+                self._report("leave", time.monotonic(), worker=worker.number)
         worker.refusals = 0 if worker.serving else worker.refusals + 1
         worker.serving, worker.reachable, worker.cause = False, False, cause
         for task in worker.tasks:
@@ -80,11 +98,39 @@ class Fleet:
         if worker.server:
             worker.server.process.kill()  # it may be hung, and `watch` starts it again
 
-    async def watch(self, worker: Worker) -> None:
+    async def watch(self) -> None:
+        """Watch each worker, and the roster for new ones. They join at the next sync."""
+        watches, complaint = [], ""
+        while True:
+            watches += [asyncio.create_task(self._watch(w)) for w in self.workers[len(watches) :]]
+            for failed in (await asyncio.wait(watches, timeout=WATCH_S))[0]:
+                failed.result()
+            try:
+                self._follow(read_roster(self.config))
+            except NguError as error:
+                if complaint != (complaint := str(error)):
+                    log.warning(f"The workers stay as they are: {complaint}")
+
+    def _follow(self, urls: list[str]) -> None:
+        others = [worker for worker in self.workers if not worker.listed]
+        if not urls and not others:  # as while an editor saves it
+            return
+        known = {worker.client.address: worker for worker in self.workers if worker.listed}
+        for url, worker in known.items():
+            worker.leaving = url not in urls
+        for url in urls:
+            if url not in known:
+                client = Client(url, self.config.worker_timeout_s)
+                self.workers.append(Worker(len(self.workers), client, listed=True))
+
+    async def _watch(self, worker: Worker) -> None:
         count = 0.0
         while True:
             await asyncio.sleep(WATCH_S)
-            if not worker.reachable:
+            if worker.leaving and not worker.tasks:
+                if not self.syncing:
+                    self.drop(worker, "it is off the roster")
+            elif not worker.reachable:
                 if (server := worker.server) and not server.process.alive:
                     server.close()
                     if server.starts < MOST_STARTS:
@@ -145,3 +191,5 @@ class Fleet:
             return self.drop(worker, f"its log-probs are {gap:.2g} from the learner's. {advice}")
         log.info(f"{worker} is serving. Its log-probs are {gap:.1g} from the learner's.")
         worker.serving, worker.progress_s = worker.reachable, time.monotonic()
+        with suppress(OSError):
+            self._report("join", time.monotonic(), worker=worker.number)

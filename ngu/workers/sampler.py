@@ -25,7 +25,6 @@ from ngu.workers.client import RequestError, WorkerError
 from ngu.workers.fleet import Fleet
 from ngu.workers.servers import Worker
 
-ROWS = 512  # sequences on one worker at a time
 TURN_S = 0.005  # the longest that a turn waits for a round, and that a request waits to be seen
 
 
@@ -125,19 +124,17 @@ class VllmSampler:
     # On the event loop.
 
     async def _drive(self) -> None:
-        await asyncio.gather(self._feed(), *map(self.fleet.watch, self.fleet.workers))
+        await asyncio.gather(self._feed(), self.fleet.watch())
 
     async def _feed(self) -> None:
-        """Each round goes to the worker that has the fewest, so a slow one holds nobody up."""
         while True:
             lane, workers = self.lane, self.fleet.workers
-            serving = [worker for worker in workers if worker.serving]
-            while serving:
-                worker = min(serving, key=lambda worker: len(worker.tasks))
-                if len(worker.tasks) * self.config.samples_per_round >= ROWS:
-                    break
+            serving = [worker for worker in workers if worker.serving and not worker.leaving]
+            room = sum(self.config.worker_rounds - len(worker.tasks) for worker in serving)
+            for _ in range(room):
                 if not (round_ := lane.returned.popleft() if lane.returned else lane.source()):
                     break
+                worker = self.choose(serving, round_)
                 lane.pulled[round_] = None
                 round_.worker, round_.started_s = worker.number, time.monotonic()
                 work = self.fleet.generate(
@@ -149,6 +146,10 @@ class VllmSampler:
             with suppress(TimeoutError):
                 async with asyncio.timeout(TURN_S):
                     await self._wake.wait()
+
+    def choose(self, serving: list[Worker], round_: Round) -> Worker:
+        """The one that has the fewest, so that a slow one, or a long tail, holds nobody up."""
+        return min(serving, key=lambda worker: len(worker.tasks))
 
     def _settle(self, worker: Worker, lane: Lane, round_: Round, task: asyncio.Task[None]) -> None:
         worker.tasks.remove(task)

@@ -60,6 +60,8 @@ class Worker:
     server: Server | None = None  # None if we only attach to it
     serving: bool = False  # it has whole, current weights and takes rounds
     reachable: bool = False  # it answers, and so takes part in the next sync
+    listed: bool = False  # it comes from the roster
+    leaving: bool = False  # it is off the roster, and only finishes the rounds that it has
     cause: str = "it has not answered yet"  # why it is not serving
     refusals: int = 0  # times in a row that it answered, yet could not be put in service
     progress_s: float = 0.0  # when it last did work, or had none
@@ -75,6 +77,9 @@ class Worker:
 def start_workers(config: Config, longest: int) -> Iterator[list[Worker]]:
     """Our own servers listen on Unix sockets in a private folder, so they need no ports."""
     _check_addresses(config)
+    listed = read_roster(config)
+    if config.vllm_roster and not (listed or config.vllm_urls or config.vllm_gpus):
+        raise NguError(f"--vllm-roster {config.vllm_roster} names no worker to start with")
     gpus = _choose_gpus(config)
     if gpus and not shutil.which(config.vllm_program):
         raise NguError(f"cannot find {config.vllm_program}: install vLLM, or set --vllm-program")
@@ -102,8 +107,9 @@ def start_workers(config: Config, longest: int) -> Iterator[list[Worker]]:
             )
             stack.enter_context(closing(server))
             workers.append(Worker(number, Client(str(server.uds), config.worker_timeout_s), server))
-        for url in config.vllm_urls:
-            workers.append(Worker(len(workers), Client(url, config.worker_timeout_s)))
+        for url in (*config.vllm_urls, *listed):
+            client = Client(url, config.worker_timeout_s)
+            workers.append(Worker(len(workers), client, listed=url in listed))
         yield workers
 
 
@@ -112,7 +118,7 @@ def _choose_gpus(config: Config) -> list[list[str]]:
     count = 0 if config.device == "cpu" else torch.cuda.device_count()
     learners = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     chosen = [entry.split(",") for entry in config.vllm_gpus]
-    if not chosen and not config.vllm_urls:
+    if not (chosen or config.vllm_urls or config.vllm_roster):
         chosen = [[str(index)] for index in range(learners, count)]
         if not chosen:
             raise NguError(
@@ -135,7 +141,28 @@ def _check_addresses(config: Config) -> None:
     except OSError as error:
         raise NguError(f"cannot listen on --sync-address {config.sync_address}: {error}") from error
     for url in config.vllm_urls:
-        if is_loopback(config.sync_address) and not is_loopback(urlsplit(url).hostname or ""):
-            raise NguError(f"set --sync-address to this machine's address as {url} reaches it")
+        _check_reach(config, url)
     if len({url.rstrip("/") for url in config.vllm_urls}) < len(config.vllm_urls):
         raise NguError("--vllm-urls names a server twice")
+
+
+def read_roster(config: Config) -> list[str]:
+    """Its URLs, but for those that --vllm-urls has too. `#` starts a comment."""
+    if not config.vllm_roster:
+        return []
+    try:
+        lines = Path(config.vllm_roster).read_text(encoding="utf-8-sig").splitlines()
+        urls = [url.rstrip("/") for line in lines for url in line.partition("#")[0].split()]
+        for url in urls:
+            if not url.startswith(("http://", "https://")):
+                raise ValueError(f"{url} must begin with http://")
+            _check_reach(config, url)
+    except (OSError, ValueError) as error:
+        raise NguError(f"cannot use --vllm-roster {config.vllm_roster}: {error}") from error
+    fixed = {url.rstrip("/") for url in config.vllm_urls}
+    return [url for url in dict.fromkeys(urls) if url not in fixed]
+
+
+def _check_reach(config: Config, url: str) -> None:
+    if is_loopback(config.sync_address) and not is_loopback(urlsplit(url).hostname or ""):
+        raise NguError(f"set --sync-address to this machine's address as {url} reaches it")
