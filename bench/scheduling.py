@@ -35,7 +35,7 @@ from tests.workers.servers import DEVICE, Server
 
 SCHEDULERS = ("synchronous", "static", "ngu")
 ROUNDS_EACH = 8  # outstanding, for each worker
-STEP_S, TRAINED_TOKEN_S = 0.1, 6e-4  # the learner has a GPU for every four workers
+STEP_S, TRAINED_TOKEN_S, SYNC_S = 0.05, 3e-4, 0.1  # the learner has a GPU for every four workers
 SIZES = {"4 workers": 4, "16 workers": 16, "64 workers": 64, "16 workers, 4 at half speed": 16}
 FITTED = "16 workers, ngu"
 # More runs for the simulator to predict: workers, learners and settings.
@@ -63,10 +63,10 @@ def run(out: Path, scheduler: str, reward: Any, **settings: Any) -> None:
 def run_scripted(out: Path, scheduler: str, workers: int, learners: int, changes: dict) -> None:
     script = scripted.Script(slow_every=4 * ("half speed" in out.name))
     settings = {"prompts_per_batch": ROUNDS_EACH * workers, "max_new_tokens": 400}
-    settings |= {"retry_prob": 0.75, "steps": 4 if scheduler == "synchronous" else 12} | changes
+    settings |= {"retry_prob": 0.75, "steps": 4 if scheduler == "synchronous" else 8} | changes
     with (
         scripted.servers(workers, script) as urls,
-        scripted.weightless(STEP_S, TRAINED_TOKEN_S / learners),
+        scripted.weightless(STEP_S, TRAINED_TOKEN_S / learners, SYNC_S),
     ):
         model = str(out.parent / "model")
         run(out, scheduler, scripted.starts_with_one, model=model, vllm_urls=urls, **settings)

@@ -12,6 +12,11 @@ from ngu.config import Config
 
 EPS = 1e-6  # rewards this close are equal
 
+# The constants of --retry-prob auto.
+MOST_FAILED = 0.3  # rounds for each prompt drawn
+MEMORY = 512  # first rounds
+HIGHEST_CHANCE = 0.9
+
 T = TypeVar("T")  # what a reward belongs to; the rule never looks inside
 Decision = Literal["filter", "train", "retry", "give_up"]
 Mode = Literal["anchored", "no_rescale", "downsample"]
@@ -55,6 +60,7 @@ def judge(
     rewards: Sequence[float | None],
     version: int,
     coin: float,
+    failed_share: float = MOST_FAILED,
 ) -> Verdict[T]:
     """Decide on a chain's newest round. `coin` is uniform in [0, 1).
 
@@ -62,7 +68,7 @@ def judge(
     """
     scored = [Scored(s, r, version) for s, r in zip(samples, rewards, strict=True) if r is not None]
     chain = replace(chain, rounds=chain.rounds + 1)
-    goes_on = coin < config.retry_prob and chain.rounds != config.max_rounds
+    goes_on = coin < retry_chance(config, failed_share) and chain.rounds != config.max_rounds
     otherwise: Decision = "retry" if goes_on else "give_up"
     if len(scored) < 2:
         return Verdict(otherwise, "void", chain)
@@ -105,6 +111,24 @@ def judge(
         members = tuple(members[i] for i in sorted(kept))
     mode = "no_rescale" if config.advantage == "ada_seq" else config.advantage
     return Verdict("train", "contrast", chain, Group(members, baseline, mode))
+
+
+def retry_chance(config: Config, failed_share: float) -> float:
+    """p. With `auto` it is as high as it can be without starving the learner.
+
+    If a share f of prompts fail their first round, they fail f / (1 - p) rounds for each prompt
+    drawn at worst. This p holds that to MOST_FAILED, and is 0 where f alone is more.
+    """
+    if config.retry_prob != "auto":
+        return config.retry_prob
+    return min(max(1 - failed_share / MOST_FAILED, 0.0), HIGHEST_CHANCE)
+
+
+def recent_failures(failed_share: float, verdict: Verdict[T]) -> float:
+    """A moving average of the share of first rounds that fail, with one more verdict in it."""
+    if verdict.chain.rounds > 1 or verdict.reason == "void":
+        return failed_share
+    return failed_share + ((verdict.reason == "failed") - failed_share) / MEMORY
 
 
 def advantages(

@@ -88,8 +88,8 @@ class Config:
     """K: the completions drawn for a prompt at a time."""
     curriculum: bool = False
     """Give each prompt a K of 4, 8, 16 or 32, by its pass rate in --difficulty."""
-    retry_prob: float = 0.75
-    """p: the chance that a failed prompt gets another round. 0 is plain GRPO."""
+    retry_prob: float | Literal["auto"] = 0.75
+    """p: the chance that a failed prompt gets another round. 0 is plain GRPO. auto tunes it."""
     max_age: int = 4
     """T: train on a chain's rounds up to this many versions old. -1 is unlimited."""
     staleness: int = 1
@@ -198,9 +198,10 @@ class Config:
         for name in _POSITIVE:
             value = getattr(self, name)
             _require(value is None or value > 0, f"{flag(name)} must be above 0")
-        _require(self.retry_prob <= 1, "--retry-prob must be between 0 and 1")
+        is_chance = self.retry_prob == "auto" or 0 <= self.retry_prob <= 1
+        _require(is_chance, "--retry-prob must be between 0 and 1, or auto")
         _require(
-            self.retry_prob < 1 or self.max_rounds is not None,
+            self.retry_prob != 1 or self.max_rounds is not None,
             "--retry-prob 1 never gives up: set --max-rounds too",
         )
         _require(self.eval_top_p <= 1, "--eval-top-p must be at most 1")
@@ -252,7 +253,7 @@ class Config:
 _AT_LEAST = {
     -1: ["max_age"],
     0: [
-        *("lora_rank", "reward_overlap", "retry_prob", "staleness", "max_lag", "lr", "kl"),
+        *("lora_rank", "reward_overlap", "staleness", "max_lag", "lr", "kl"),
         *("seed", "eval_every", "save_every", "keep_checkpoints"),
     ],
     2: ["samples_per_round"],
@@ -327,8 +328,9 @@ def _require(holds: bool, message: str) -> None:
 def _typed(name: str, value: Any, kind: Any) -> Any:
     """`value` as a `kind`, for settings that come from TOML or Python rather than from flags."""
     origin, options = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _typed(name, value, options[0])
+    if origin in (types.UnionType, typing.Union):  # a type, or else None or a special word
+        specials = typing.get_args(options[1]) or (None,)
+        return value if value in specials else _typed(name, value, options[0])
     if origin is tuple:
         values = value if isinstance(value, list | tuple) else [value]
         return tuple(_typed(name, item, options[0]) for item in values)

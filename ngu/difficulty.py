@@ -44,7 +44,7 @@ class Difficulty:
     @classmethod
     def of(cls, measured_with: str, rule: str, *sets: Sequence[Outcome]) -> "Difficulty":
         """Each set is cut up on its own. A problem in two keeps what it has in the later."""
-        outcomes, buckets, quartiles = {}, {}, {}
+        outcomes, buckets, quartiles = dict[str, Outcome](), dict[str, str](), dict[str, str]()
         for members in sets:
             outcomes |= {outcome.key: outcome for outcome in members}
             buckets |= RULES[rule](members)

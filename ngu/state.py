@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ngu.batch import Batch, PromptGroup
-from ngu.chain import Chain, Group, Scored
+from ngu.chain import MOST_FAILED, Chain, Group, Scored
 from ngu.rollout import Round, Sample
 from ngu.tally import Tally
 
@@ -21,6 +21,7 @@ class State:
     batch: Batch = field(default_factory=Batch)
     closed: deque[Batch] = field(default_factory=deque)  # until their steps end; at most S + 1
     since_group: Tally = field(default_factory=Tally)
+    failed_share: float = MOST_FAILED  # of recent first rounds; so `auto` starts with no retries
     sampled_tokens: int = 0  # these two count up to the last step
     trained_tokens: int = 0
 

@@ -31,7 +31,7 @@ import numpy as np
 
 from ngu._queue import PromptQueue
 from ngu.batch import Batch
-from ngu.chain import Chain, Verdict, is_binary, judge
+from ngu.chain import Chain, Verdict, is_binary, judge, recent_failures
 from ngu.config import Config
 from ngu.errors import Interrupted, NguError, SaveFailed
 from ngu.evaluate import evaluate
@@ -216,7 +216,10 @@ class Loop:
         rewards = [None] * len(round_.samples) if is_void else scores.rewards
         coin = derive_seed(config.seed, round_.chain, round_.number, "coin") / 2**SEED_BITS
         chain = state.chains.pop(round_.chain)
-        verdict = judge(config, chain, round_.samples, rewards, round_.version, coin)
+        verdict = judge(
+            config, chain, round_.samples, rewards, round_.version, coin, state.failed_share
+        )
+        state.failed_share = recent_failures(state.failed_share, verdict)
 
         state.batch.add(config, round_, verdict)
         self.account(round_, scores, verdict, lag)

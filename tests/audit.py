@@ -23,7 +23,8 @@ def audit(folder):
         chain = chains[line["chain"]]
         assert line["chain"] not in ended and line["round"] == len(chain), line
         assert all(r["prompt"] == line["prompt"] and r["version"] <= line["version"] for r in chain)
-        assert len(line["rewards"]) == settings["samples_per_round"], line
+        sizes = (4, 8, 16, 32) if settings.get("curriculum") else (settings["samples_per_round"],)
+        assert len(line["rewards"]) in sizes, line
         chain.append(line)
         reason, baseline, advantages = _expected(chain, settings)
         assert line["reason"] == reason, line
@@ -74,6 +75,13 @@ def _expected(chain, settings):
     negatives = positive.count(False)
     if not negatives:
         return "no_contrast", None, None
+    if settings["advantage"] == "ada_seq":
+        failures = min(negatives, len(newest) - min(len(newest) // 2, len(kept) - negatives))
+        room = {False: failures, True: len(newest) - failures}
+        kept = [
+            r for i, r in enumerate(kept) if positive[:i].count(positive[i]) < room[positive[i]]
+        ]
+        return "contrast", b, [r - b for r in kept]
     if settings["advantage"] == "downsample":
         h = min(negatives, len(kept) - negatives)
         kept = [r for i, r in enumerate(kept) if positive[i:].count(positive[i]) <= h]

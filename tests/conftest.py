@@ -31,3 +31,17 @@ def kernels(request, device, monkeypatch):
         return torch.device("cpu")
     monkeypatch.setattr("ngu.kernels.dispatch.runs_triton", lambda tensor: True)
     return device
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def lab(tiny_folder, tmp_path, monkeypatch):
+    from tests.runs import Lab  # it imports the kernels
+
+    return Lab(tiny_folder, tmp_path, monkeypatch)

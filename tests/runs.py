@@ -1,4 +1,4 @@
-"""Fixtures that run `train` in this process: on a script, or on a tiny model."""
+"""Ways to run `train` in this process: on a script, or on a tiny model."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ from ngu import Config
 from ngu.run.checkpoint import read_state
 from ngu.run.folder import checkpoints
 from ngu.train import Loop, train
-from tests import scripted, tiny
+from tests import scripted
 from tests.processes import eventually, is_gone
 
 REWARD = '''
@@ -130,13 +130,3 @@ def assert_no_chain_is_lost(folder, outstanding):
 def assert_all_end(processes):
     assert processes
     eventually(lambda: all(map(is_gone, processes)))
-
-
-@pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def lab(tiny_folder, tmp_path, monkeypatch):
-    return Lab(tiny_folder, tmp_path, monkeypatch)

@@ -10,11 +10,8 @@ from safetensors.torch import load_file
 
 from ngu import NguError
 from ngu.learner.learner import Learner
-from tests import runs
 from tests.audit import audit
 from tests.scripted import Sampler, chance, lines, prompts
-
-lab, tiny_folder = runs.lab, runs.tiny_folder
 
 MIXED = ["10", "0", "0", "0"]
 

@@ -22,13 +22,12 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "eval_every": 0,
     },
     "smollm2": _SHARED
-    | {"max_new_tokens": 24, "max_sampled_tokens": 14_000, "staleness": 2, "eval_samples": 2},
+    | {"max_new_tokens": 24, "max_sampled_tokens": 11_000, "staleness": 2, "eval_samples": 2},
 }
 
 ARMS: dict[str, dict[str, Any]] = {
     **{f"K={k}": {"samples_per_round": k, "retry_prob": 0} for k in (4, 8, 16, 32)},
-    **{f"p={p}": {"retry_prob": p} for p in (0.5, 0.75, 0.95)},
-    "no refill": {"retry_prob": 0, "refill": False},
+    **{f"p={p}": {"retry_prob": p} for p in (0.5, 0.75, 0.95, "auto")},
     "curriculum": {"retry_prob": 0, "curriculum": True, "prompts_per_batch": 32},
     "synchronous K=4": {"retry_prob": 0, "staleness": 0},
     "synchronous NGU": {"retry_prob": 0.75, "staleness": 0},
@@ -41,7 +40,7 @@ ARMS: dict[str, dict[str, Any]] = {
 MAIN = ("K=4", "K=8", "K=16", "K=32", "p=0.5", "p=0.75", "p=0.95")  # each has its rate tuned
 # The others take the learning rate of a main arm.
 VARIANTS = {
-    **dict.fromkeys(("no refill", "curriculum", "synchronous K=4"), "K=4"),
+    **dict.fromkeys(("curriculum", "synchronous K=4"), "K=4"),
     **dict.fromkeys(("synchronous NGU", "Reinforce-Ada-Seq"), "p=0.75"),
     **dict.fromkeys(("T=1", "T=8", "T=16", "no_rescale", "downsample"), "p=0.95"),
 }

@@ -10,24 +10,30 @@ from bench.study.testbed import BUCKETS
 Fetch = Callable[[list[Trial]], list[Result]]  # makes the runs that are not in the ledger
 Cell = tuple[str, str, str]  # task, regime and arm
 
-SEEDS = {"tiny": range(8), "smollm2": range(3)}
+SEEDS = {"sums": range(8), "differences": range(5), "smollm2": range(3)}
 TUNING_SEEDS = {"tiny": (100, 101), "smollm2": (100,)}
 RATES = (1e-4, 1.5e-4, 2.2e-4, 3.3e-4, 5e-4, 7.5e-4, 1.1e-3, 1.7e-3)
 SMOLLM2_RATES = (2e-5, 4e-5)
 SMOLLM2_FIXED, SMOLLM2_NGU = ("K=4", "K=8"), "p=0.5"
+REGIMES, AUTO = ("pool", "stream"), "p=auto"
 
 PARTS: dict[str, list[Cell]] = {
-    "main": [("sums", regime, arm) for regime in ("pool", "stream") for arm in MAIN],
+    "main": [("sums", regime, arm) for regime in REGIMES for arm in MAIN],
     "variants": [("sums", "pool", arm) for arm in VARIANTS],
-    "smollm2": [("smollm2", "stream", arm) for arm in ("best K", SMOLLM2_NGU)],
+    "auto": [("sums", regime, AUTO) for regime in REGIMES],
+    "differences": [("differences", r, arm) for r in REGIMES for arm in ("K=4", "p=0.75", AUTO)],
+    "smollm2": [("smollm2", "stream", arm) for arm in ("best K", SMOLLM2_NGU, AUTO)],
 }
 
 
 def reported(fetch: Fetch, task: str, regime: str, arm: str) -> list[Result]:
     if arm == "best K":
         arm = max(SMOLLM2_FIXED, key=lambda arm: tune(fetch, task, regime, arm)[0])
-    trial = Trial(task, regime, arm, tune(fetch, task, regime, VARIANTS.get(arm, arm))[1], 0)
-    return fetch([trial._replace(seed=seed) for seed in SEEDS[trial.size]])
+    # Nothing is tuned on the differences, nor for `auto` on SmolLM2.
+    tuned_task = "sums" if task == "differences" else task
+    tuned_arm = SMOLLM2_NGU if (task, arm) == ("smollm2", AUTO) else VARIANTS.get(arm, arm)
+    trial = Trial(task, regime, arm, tune(fetch, tuned_task, regime, tuned_arm)[1], 0)
+    return fetch([trial._replace(seed=seed) for seed in SEEDS[task]])
 
 
 def tune(fetch: Fetch, task: str, regime: str, arm: str) -> tuple[float, float]:

@@ -53,7 +53,7 @@ def bottleneck(times: Times, fates: dict[str, float]) -> str:
             f"{start}, and {fates['void']:.0%} of its tokens are void: {cause}, or mend the reward."
         )
     if lost > WASTEFUL and is_retrying:
-        change = "lower --retry-prob" if config.retry_prob != "auto" else "set --retry-prob 0"
+        change = "lower --retry-prob, or set it to auto"
         if fates["aged out"] > fates["chains that gave up"]:
             change = "raise --max-age"
         return (
@@ -62,7 +62,9 @@ def bottleneck(times: Times, fates: dict[str, float]) -> str:
     if lost > WASTEFUL:
         return f"{start}, and {lost:.0%} of its tokens go to failed prompts: use easier --data."
     if (solved := fates["solved"]) > WASTEFUL:
-        change = "use harder --data" if config.retry_prob == "auto" else "set --retry-prob auto"
+        change = (
+            "use harder --data" if is_retrying else "set --retry-prob auto, or use harder --data"
+        )
         return f"{start}, and {solved:.0%} of its tokens go to solved prompts: {change}."
     if config.staleness == 0:
         return f"{start}, and each batch thins out to its longest chain: set --staleness 1."

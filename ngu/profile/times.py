@@ -35,7 +35,7 @@ class Times:
         self.evaluation, self.saving = self._events("evaluation"), self._events("save")
 
         # A round is logged when it is judged, so the very end would seem emptier than it was.
-        self.last_s = float(judged.max())
+        self.last_s = float(max(judged.max(), ends.max(initial=0)))
         unlogged_s = np.quantile(judged - rounds["started_s"], 0.95) * (run.config.staleness > 0)
         self.end_s = max(self.last_s - unlogged_s, self.last_s / 2, 1e-6)
         order = np.argsort(rounds["worker"], kind="stable")
@@ -113,7 +113,8 @@ class Times:
 
 
 def _shares(parts: dict[str, np.ndarray], within: np.ndarray) -> dict[str, float]:
-    total, shares, so_far = max(float(np.diff(within).sum()), 1e-9), {}, np.zeros((0, 2))
+    total, so_far = max(float(np.diff(within).sum()), 1e-9), np.zeros((0, 2))
+    shares: dict[str, float] = {}
     for name, stretches in parts.items():
         so_far = np.concatenate([so_far, stretches])
         shares[name] = max(covered(so_far, within) / total - sum(shares.values()), 0)

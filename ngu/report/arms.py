@@ -57,9 +57,8 @@ def group(runs: list[Stored]) -> list[Arm]:
     is_by_seed = all(path.name.startswith("seed") for f in folders for path in f)
     choices = (parents, own, flags) if is_by_seed else (own, parents, flags)
     names = next(choice for choice in choices if len(set(choice)) == len(groups))
-    return [
-        Arm(n or "all runs", *rest) for n, *rest in zip(names, flags, groups.values(), strict=True)
-    ]
+    named = zip(names, flags, groups.values(), strict=True)
+    return [Arm(name or "all runs", own_flags, members) for name, own_flags, members in named]
 
 
 def _settings(run: Stored) -> dict[str, Any]:

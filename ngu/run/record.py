@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ngu.chain import Verdict, advantages
+from ngu.chain import Verdict, advantages, retry_chance
 from ngu.config import Config
 from ngu.problem import Problem, question
 from ngu.rewards import Scores
@@ -109,6 +109,7 @@ class Record:
             "sampled_tokens": state.sampled_tokens,
             "trained_tokens": state.trained_tokens,
             "tokens_per_s": (state.sampled_tokens - last_tokens) / (wall_s - last_s),
+            "retry_prob": retry_chance(self.config, state.failed_share),
             **tally.metrics(),
             **learner_metrics,
         }

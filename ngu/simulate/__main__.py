@@ -60,7 +60,7 @@ def main(args: Sequence[str]) -> None:
     with Display() as display:
         costs = " ".join(f"{flag(name)} {value:.3g}" for name, value in asdict(base.costs).items())
         display.say(f"Speeds: {costs}")
-        predictions = []
+        predictions: list[Prediction] = []
         for setup in setups:
             display.status(f"simulating {len(predictions) + 1} of {len(setups)}")
             predictions.append(simulate(setup))

@@ -54,7 +54,7 @@ def _fit_decoding(times: Times) -> tuple[float, float]:
         return np.concatenate([_replay(costs, *replay) for replay in replays])
 
     # For each share of the time that does not depend on the load, find the scale with no bias.
-    fits, scale = [], 1e-2
+    fits, scale = list[tuple[float, float, float]](), 1e-2
     load = max(float(np.mean([w.rounds_in_flight for w in workers]) * rounds.sizes.mean()), 1)
     for fixed in np.linspace(1, 0, 21).tolist():
         for _ in range(6 if fits else 20):

@@ -100,7 +100,7 @@ class Fleet:
 
     async def watch(self) -> None:
         """Watch each worker, and the roster for new ones. They join at the next sync."""
-        watches, complaint = [], ""
+        watches, complaint = list[asyncio.Task[None]](), ""
         while True:
             watches += [asyncio.create_task(self._watch(w)) for w in self.workers[len(watches) :]]
             for failed in (await asyncio.wait(watches, timeout=WATCH_S))[0]:

@@ -18,7 +18,6 @@ from tests import runs
 from tests.audit import audit
 from tests.run.test_checkpoint import history
 
-lab, tiny_folder = runs.lab, runs.tiny_folder
 DEVICES = os.environ | ({} if torch.cuda.device_count() > 1 else {"CUDA_VISIBLE_DEVICES": ""})
 
 

@@ -15,11 +15,8 @@ from ngu.learner import storage
 from ngu.run import checkpoint
 from ngu.run.cli import parse
 from ngu.train import train
-from tests import runs
 from tests.audit import audit
 from tests.scripted import lines
-
-lab, tiny_folder = runs.lab, runs.tiny_folder
 
 
 def history(folder):

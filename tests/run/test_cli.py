@@ -18,8 +18,6 @@ from tests import runs
 from tests.audit import audit
 from tests.scripted import lines
 
-lab, tiny_folder = runs.lab, runs.tiny_folder
-
 KILL_IN_SECOND_SAVE = """
 import os, runpy
 from ngu.run import checkpoint

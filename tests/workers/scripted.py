@@ -21,8 +21,8 @@ RIGHT, WRONG = 3, 2  # the tiny tokenizer's 1 and 0
 
 @dataclass(frozen=True)
 class Script:
-    decode_s: float = 0.02
-    sequence_s: float = 0.0005
+    decode_s: float = 0.01
+    sequence_s: float = 0.00025
     median: int = 40  # tokens; lengths are log-normal
     spread: float = 1.0
     rates: tuple = (0.0, 0.05, 0.3, 0.7, 0.95)
@@ -122,7 +122,7 @@ def servers(count, script, target=serve):
 
 
 @contextmanager
-def weightless(step_s=0.0, trained_token_s=0.0):
+def weightless(step_s=0.0, trained_token_s=0.0, sync_s=0.0):
     """Runs inside this have no model to load, train or send."""
     import torch
 
@@ -136,13 +136,16 @@ def weightless(step_s=0.0, trained_token_s=0.0):
     async def succeed(*_):
         return {}
 
+    async def send(*_):
+        return await asyncio.sleep(sync_s, {})
+
     whole = SimpleNamespace(head=SimpleNamespace(weight=torch.zeros(1)))
     learner = SimpleNamespace(weights=SimpleNamespace(whole=whole), step=step, save=lambda _: None)
     with (
         patch("ngu.engine.load_engine", lambda *_: SimpleNamespace(sampler=None, learner=learner)),
         patch("ngu.workers.sync.exported", lambda model: []),
         patch("ngu.workers.fleet.logp_gap", lambda *_: 0.0),
-        patch.multiple(Sync, _join=succeed, _update=succeed),
+        patch.multiple(Sync, _join=succeed, _update=send),
     ):
         yield
 

@@ -55,9 +55,6 @@ def servers(pair):
     return pair
 
 
-lab = runs.lab
-
-
 def using(*servers, **settings):
     urls = [server.url for server in servers]
     return {"sampler": "vllm", "device": DEVICE, "vllm_urls": urls} | settings
