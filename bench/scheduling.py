@@ -63,7 +63,10 @@ def run(out: Path, scheduler: str, reward: Any, **settings: Any) -> None:
 def run_scripted(out: Path, scheduler: str, workers: int, learners: int, changes: dict) -> None:
     script = scripted.Script(slow_every=4 * ("half speed" in out.name))
     settings = {"prompts_per_batch": ROUNDS_EACH * workers, "max_new_tokens": 400}
-    settings |= {"retry_prob": 0.75, "steps": 4 if scheduler == "synchronous" else 8} | changes
+    settings |= {"retry_prob": 0.75, "steps": 8}
+    if scheduler == "synchronous":  # its longest chains decide its speed, so few need more steps
+        settings["steps"] = 4 + 48 // workers
+    settings |= changes
     with (
         scripted.servers(workers, script) as urls,
         scripted.weightless(STEP_S, TRAINED_TOKEN_S / learners, SYNC_S),

@@ -6,6 +6,7 @@ import os
 import platform
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from functools import cache
@@ -31,6 +32,21 @@ def seconds(work: Work, device: torch.device) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3
+
+
+def command(words: list[str]) -> dict[str, float]:
+    """The time and peak memory of a command, which must succeed."""
+    started = time.perf_counter()
+    # A small process in between, since a child's peak starts from that of the process that forked it.
+    measure = "import os, subprocess as s, sys; p = s.Popen(sys.argv[1:], stdout=s.DEVNULL);"
+    measure += (
+        "_, status, usage = os.wait4(p.pid, 0); print(usage.ru_maxrss); sys.exit(status != 0)"
+    )
+    peak_kb = subprocess.check_output([sys.executable, "-S", "-c", measure, *words])
+    return {
+        "s": round(time.perf_counter() - started, 2),
+        "peak_gb": round(int(peak_kb) * 1024e-9, 2),
+    }
 
 
 def graphed(work: Work, device: torch.device) -> Work:

@@ -87,7 +87,8 @@ class Lab:
         sampler = script if isinstance(script, scripted.Sampler) else scripted.Sampler(script)
         engine = SimpleNamespace(sampler=sampler, learner=scripted.Learner())
         self.monkeypatch.setattr("ngu.engine.load_engine", lambda *args: engine)
-        self.train(scripted.prompts(rows), scripted.tenths, **changes)
+        data = scripted.prompts(rows) if isinstance(rows, int) else rows
+        self.train(data, scripted.tenths, **changes)
         return engine.learner.batches
 
     def after(self, method, action, owner=Loop):

@@ -10,10 +10,12 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from bench import timing
-from bench.study import plan, testbed
+from bench.study import plan, summary, testbed
 from bench.study.ledger import Ledger, Result, Trial
 from bench.study.trial import perform, prepare
 
@@ -41,6 +43,20 @@ class Runner:
             print(*(result[name] for name in Trial._fields), f"{result['s']} s", flush=True)
 
 
+def finished(ledger: Ledger) -> summary.Study:
+    """Every arm that has all its runs, whichever parts were asked for this time."""
+
+    def look_up(trials: list[Trial]) -> list[Result]:
+        return [ledger.results[trial] for trial in trials]
+
+    study: summary.Study = {}
+    for task, regime, arm in chain.from_iterable(plan.PARTS.values()):
+        with suppress(KeyError):
+            results = plan.reported(look_up, task, regime, arm)
+            study.setdefault((task, regime), {})[arm] = results
+    return study
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -66,6 +82,8 @@ def main() -> None:
         list(threads.map(lambda cell: plan.reported(fetch, *cell), cells))
     finally:
         pool.shutdown(cancel_futures=True)
+    summary.write(study := finished(ledger), args.out)
+    print(*summary.contrasts(study), sep="\n")
 
 
 if __name__ == "__main__":
