@@ -19,6 +19,7 @@ def to_logits_torch(raw: Tensor, scale: float, cap: float | None) -> Tensor:
 def logsumexp_torch(logits: Tensor) -> Tensor:
     """Over the last dimension, which it keeps. torch's is ten times slower on transposed logits."""
     top = torch.amax(logits, -1, keepdim=True, out=torch.empty_like(logits[..., :1]))
+    top.clamp_(min=-1e30)  # finite, if all are masked
     mass = torch.sum((logits - top).exp_(), -1, keepdim=True, out=torch.empty_like(top))
     return top + mass.log()
 

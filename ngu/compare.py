@@ -10,15 +10,16 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from ngu.config import Config, read_arms, read_settings
 from ngu.errors import Interrupted, NguError
 from ngu.report.__main__ import report
 from ngu.run import cli
-from ngu.run.folder import checkpoints
+from ngu.run.folder import DIFFICULTY, checkpoints
 
-DONE = "done"  # in a run folder: the command that ran to its end
+DONE = "done"  # in a run folder: the settings that ran to their end
 
 
 def main(args: Sequence[str]) -> None:
@@ -40,20 +41,21 @@ def main(args: Sequence[str]) -> None:
 
     arms = _in_order(given.config, given.arms or read_arms(given.config))
     launcher = shlex.split(given.launcher) if given.launcher else [sys.executable]
-    commands = {}
+    commands, configs = {}, {}
     for arm, after in arms.items():  # every arm is checked before any is trained
-        commands[arm] = ["--config", given.config, "--arm", arm, *flags]
-        config = cli.parse([*commands[arm], *(["--init-from", after] if after else [])])
+        words = commands[arm] = ["--config", given.config, "--arm", arm, *flags]
+        config = configs[arm] = cli.parse([*words, *(["--init-from", after] if after else [])])
+        # All runs are scored on the same problems, in the same buckets.
+        words.append(f"--split-seed={config.split_seed or 0}")
         if config.difficulty and not config.difficulty.endswith(".json"):
-            commands[arm] += ["--difficulty", str(given.out / "difficulty.json")]
-    for seed in range(given.seeds):
-        for arm, after in arms.items():
-            folder, words = given.out / arm / f"seed-{seed}", [*commands[arm], f"--seed={seed}"]
-            if after and not config.dry_run:
-                words.append(f"--init-from={checkpoints(given.out / after / folder.name)[-1]}")
-            elif after:
-                continue
-            _train(launcher, words, folder, config)
+            words.append(f"--difficulty={given.out / DIFFICULTY}")
+    for seed, (arm, after) in product(range(given.seeds), arms.items()):
+        folder, words = given.out / arm / f"seed-{seed}", [*commands[arm], f"--seed={seed}"]
+        if after and config.dry_run:
+            continue
+        if after:
+            words.append(f"--init-from={checkpoints(given.out / after / folder.name)[-1]}")
+        _train(launcher, words, folder, configs[arm])
     if not config.dry_run:
         report([given.out / arm for arm in arms], given.out / "report.html")
 
@@ -76,7 +78,7 @@ def _in_order(source: str, wanted: list[str], needed_by: tuple[str, ...] = ()) -
 
 def _train(launcher: list[str], words: list[str], folder: Path, config: Config) -> None:
     done = folder / DONE
-    if done.exists() and done.read_text() == shlex.join(words):
+    if done.exists() and done.read_text("utf-8") == config.to_toml():
         return
     resume = ["--resume"] * (folder / "config.toml").exists()
     command = [*launcher, "-m", "ngu.train", *words, f"--out={folder}", *resume]
@@ -96,7 +98,7 @@ def _train(launcher: list[str], words: list[str], folder: Path, config: Config) 
     if status:
         raise NguError(f"the run in {folder} failed. Run this command again to go on")
     if not config.dry_run:
-        done.write_text(shlex.join(words))
+        done.write_text(config.to_toml(), "utf-8")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,8 @@ class Config:
     """Train on a random subset of this size, the same in every run."""
     eval_data: str | None = None
     """Evaluation problems, or several sets as `A + B`. None: a tenth of the data, 128 at most."""
+    split_seed: int | None = None
+    """Chooses the prompts that are held out. None: --seed."""
     prompt_column: str | None = None
     """The column with the prompts, where it has an unusual name."""
     answer_column: str | None = None
@@ -250,11 +252,17 @@ class Config:
         return "\n".join(lines).replace("\x7f", "\\u007f") + "\n"
 
 
+# Where a run computes, which changes its speed and not what it is meant to learn.
+HARDWARE = {
+    *("sampler", "device", "dtype", "micro_batch_tokens", "cache_tokens", "reward_workers"),
+    *("vllm_gpus", "vllm_urls", "vllm_roster", "vllm_program", "vllm_args", "sync_address"),
+    "worker_timeout_s",
+}
 _AT_LEAST = {
     -1: ["max_age"],
     0: [
         *("lora_rank", "reward_overlap", "staleness", "max_lag", "lr", "kl"),
-        *("seed", "eval_every", "save_every", "keep_checkpoints"),
+        *("seed", "split_seed", "eval_every", "save_every", "keep_checkpoints"),
     ],
     2: ["samples_per_round"],
 }

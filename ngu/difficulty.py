@@ -1,7 +1,7 @@
 """How hard each problem is for one model: measured once, cut into buckets, and shared by runs."""
 
 import json
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -10,7 +10,6 @@ from pathlib import Path
 from ngu.errors import NguError
 
 FORMAT = 1
-IN_RUN_FOLDER = "difficulty.json"
 TRAINING_SAMPLES = 32
 QUARTILES = ("hardest", "harder", "easier", "easiest")
 NEAREST = {"extra hard": 0.0, "hard": 0.05, "medium": 0.1, "easy": 0.25}
@@ -82,9 +81,14 @@ class Difficulty:
 
 
 def _quartiles(outcomes: Sequence[Outcome]) -> dict[str, str]:
-    """Equal rates share a quartile, so the hardest holds every problem that was never solved."""
+    """Equal rates share the quartile of their middle rank, but 0 and 1 are always at the ends."""
     rates = sorted(outcome.rate for outcome in outcomes)
-    return {o.key: QUARTILES[4 * bisect_left(rates, o.rate) // len(rates)] for o in outcomes}
+
+    def place(rate: float) -> int:
+        middle = (bisect_left(rates, rate) + bisect_right(rates, rate)) / 2
+        return 3 * int(rate) if rate in (0, 1) else int(4 * middle / len(rates))
+
+    return {outcome.key: QUARTILES[place(outcome.rate)] for outcome in outcomes}
 
 
 def _nearest(outcomes: Sequence[Outcome]) -> dict[str, str]:

@@ -32,3 +32,7 @@ def question(prompt: str | Messages) -> str:
         turns = [message for message in prompt if message["role"] != "system"] or prompt
         prompt = " ".join(message["content"] for message in turns)
     return " ".join(prompt.split())
+
+
+def text_of(completion: str | Messages) -> str:
+    return completion if isinstance(completion, str) else completion[-1].get("content") or ""

@@ -140,6 +140,9 @@ def test_compare_trains_each_arm_once_in_order_and_reports(lab, capfd):
     assert capfd.readouterr().out.count("-m ngu.train") == 2
     compare.main(words)
     assert "-m ngu.train" not in capfd.readouterr().out
+    path.write_text(path.read_text().replace("0.5 }", "0.5, steps = 3 }"))
+    compare.main(words)
+    assert len(scripted.lines(lab.out / "then/seed-0", "metrics")) == 3
 
     for wrong, message in [
         (["nope"], "no arm nope"),

@@ -38,6 +38,8 @@ def test_quartiles_never_split_equal_rates():
     ]
     tied = Difficulty.of("m", "quartiles", outcomes([0, 0, 0, 0, 0, 1, 2, 3])).buckets
     assert Counter(tied.values()) == {"hardest": 5, "easier": 1, "easiest": 2}
+    easy = Difficulty.of("m", "quartiles", outcomes([0] * 2 + [32] * 8)).buckets
+    assert Counter(easy.values()) == {"hardest": 2, "easiest": 8}
 
 
 def test_nearest_picks_32_for_each_rate_without_overlap():

@@ -75,7 +75,7 @@ def main() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     pool = ProcessPoolExecutor(args.jobs, spawn)
     try:
-        tasks = {task for task, _, _ in cells} & testbed.TASKS.keys()
+        tasks = testbed.TASKS if any(task in testbed.TASKS for task, _, _ in cells) else {}
         list(pool.map(prepare, tasks, [args.models] * len(tasks)))
         fetch = Runner(ledger, args.models, pool).fetch
         threads = ThreadPoolExecutor(args.jobs + 1)

@@ -11,7 +11,7 @@ Fetch = Callable[[list[Trial]], list[Result]]  # makes the runs that are not in 
 Cell = tuple[str, str, str]  # task, regime and arm
 
 SEEDS = {"sums": range(8), "differences": range(5), "smollm2": range(3)}
-TUNING_SEEDS = {"tiny": (100, 101), "smollm2": (100,)}
+TUNING_SEEDS = {"pool": (100, 101), "stream": (100,)}
 RATES = (1e-4, 1.5e-4, 2.2e-4, 3.3e-4, 5e-4, 7.5e-4, 1.1e-3, 1.7e-3)
 SMOLLM2_RATES = (2e-5, 4e-5)
 SMOLLM2_FIXED, SMOLLM2_NGU = ("K=4", "K=8"), "p=0.5"
@@ -41,7 +41,7 @@ def tune(fetch: Fetch, task: str, regime: str, arm: str) -> tuple[float, float]:
 
     def merits(rates: Iterable[float]) -> list[tuple[float, float]]:
         trials = [Trial(task, regime, arm, lr, 0) for lr in rates]
-        seeds = TUNING_SEEDS[trials[0].size]
+        seeds = TUNING_SEEDS[regime]
         results = fetch([trial._replace(seed=seed) for trial in trials for seed in seeds])
         return [(fmean(merit(r) for r in results if r["lr"] == t.lr), t.lr) for t in trials]
 

@@ -16,6 +16,7 @@ from transformers.utils.logging import disable_progress_bar
 from bench.study import testbed
 from bench.study.arms import ARMS, BATCH, SETTINGS
 from bench.study.ledger import Result, Trial
+from bench.study.plan import SEEDS
 from ngu import Config
 from ngu.data import arithmetic
 from ngu.evaluate import evaluate
@@ -96,6 +97,11 @@ def _train_smollm2(trial: Trial, _: Path, settings: dict[str, Any]) -> dict[str,
     scored = [row | {"set": f"{name} {row['rung']}"} for name in sets for row in sets[name]]
     config = Config(bucket_column="set", allow_overlap=True, **settings)
 
+    # A seed's arms all start alike, so only one of them is scored at the start.
+    marks = (
+        (0, SMOL_STEP) if trial.arm[0] == "K" and trial.seed in SEEDS["smollm2"] else (SMOL_STEP,)
+    )
+
     def score() -> Scores:
         buckets = evaluate(run)["buckets"]
         scores = {name: bucket["pass@1"] for name, bucket in buckets.items()}
@@ -104,7 +110,7 @@ def _train_smollm2(trial: Trial, _: Path, settings: dict[str, Any]) -> dict[str,
         return scores
 
     with open_run(config, rows, None, scored) as run:
-        loop = ScoredLoop(run, lambda loop: loop.state.version == SMOL_STEP, score)
+        loop = ScoredLoop(run, lambda loop: loop.state.version in marks, score)
         loop.train()
     return loop.curve
 

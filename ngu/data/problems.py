@@ -75,15 +75,12 @@ def screen(
     for number, row in enumerate(table):
         try:
             prompt = layout.prompt_of(row)
-            if (
-                check_answer
-                and prompt is not None
-                and (fault := check_answer(layout.answer_of(row)))
-            ):
-                raise RowError(fault)
+            answer = layout.answer_of(row) if needs_answer else None
             if prompt is None:
                 no_prompt.append(number)
-            elif needs_answer and layout.answer_of(row) is None:
+            elif check_answer and (fault := check_answer(answer)):
+                raise RowError(fault)
+            elif needs_answer and answer is None:
                 no_answer.append(number)
             else:
                 rows.append(number)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ngu.config import Config
-from ngu.difficulty import IN_RUN_FOLDER
 from ngu.errors import NguError
 from ngu.run import cli
 from ngu.run.display import Display
@@ -19,7 +18,8 @@ from ngu.run.folder import checkpoints, is_checkpoint, replace_text
 SAMPLES = 32
 MORE = (
     "Other flags of ngu.train apply too, such as --config, --reward, --max-new-tokens, "
-    "--sampler vllm, --difficulty-samples and --bucket-rule. A checkpoint brings its run's."
+    "--sampler vllm, --difficulty-samples and --bucket-rule. A checkpoint brings its run's, "
+    "but for those that choose the hardware."
 )
 
 
@@ -30,9 +30,20 @@ def main(args: Sequence[str]) -> None:
     add = parser.add_argument
     add("weights", metavar="CHECKPOINT", help="a checkpoint, a run folder, or any model")
     add("--data", "--eval-data", help="the problems (default: the run's evaluation problems)")
-    add("--samples", type=int, default=SAMPLES, help=f"for each problem (default: {SAMPLES})")
-    add("--temperature", type=float, help="(default: that of the run's evaluations)")
-    add("--top-p", type=float, help="(default: that of the run's evaluations)")
+    add(
+        "--samples",
+        "--eval-samples",
+        type=int,
+        default=SAMPLES,
+        help=f"for each problem (default: {SAMPLES})",
+    )
+    add(
+        "--temperature",
+        "--eval-temperature",
+        type=float,
+        help="(default: that of the run's evaluations)",
+    )
+    add("--top-p", "--eval-top-p", type=float, help="(default: that of the run's evaluations)")
     add("--difficulty", metavar="FILE", help="buckets to use. If missing, it is measured first")
     add("--out", type=Path, metavar="FILE", help="also write the scores as JSON")
     given, rest = parser.parse_known_args(args)
@@ -40,10 +51,15 @@ def main(args: Sequence[str]) -> None:
         raise NguError(f"--out {given.out} must be a file in a folder that exists")
 
     checkpoint, settings = _find(given.weights)
-    config = cli.parse(rest, settings)
     if given.data:
-        config = replace(config, eval_data=given.data, difficulty=None, bucket_column=None)
-        config = cli.parse(rest, vars(config))
+        settings |= dict.fromkeys(("bucket_column", "prompt_column", "answer_column"))
+    config = cli.parse(rest, settings)
+    is_new = given.difficulty and not Path(given.difficulty).is_file()
+    for word in rest:
+        if not is_new and word.startswith(("--bucket-rule", "--difficulty-samples")):
+            raise NguError(f"{word} is for measuring: name a new file with --difficulty")
+    if given.data:
+        config = replace(config, eval_data=given.data, difficulty=None, curriculum=False)
     elif not config.eval_every and not config.eval_data:
         raise NguError("that run held no problems out. Name some with --data")
     chosen = {"eval_temperature": given.temperature, "eval_top_p": given.top_p}
@@ -64,10 +80,7 @@ def _find(weights: str) -> tuple[Path | None, dict[str, Any]]:
         if not checkpoints(path):
             raise NguError(f"the run {path} has no checkpoint yet")
         path = checkpoints(path)[-1]
-    if not is_checkpoint(path):
-        return None, {}
-    copy = path.resolve().parent / IN_RUN_FOLDER
-    return path, cli.settings_of(path) | {"difficulty": str(copy) if copy.exists() else None}
+    return (path, cli.settings_of(path)) if is_checkpoint(path) else (None, {})
 
 
 def evaluate_weights(
@@ -83,7 +96,7 @@ def evaluate_weights(
         config = replace(config, out=stack.enter_context(tempfile.TemporaryDirectory()))
         rig = open_rig(stack, config, display, checkpoint, reads_training_data)
         if config.difficulty:
-            rig.difficulty = shared_difficulty(rig, weights, with_training=False)
+            rig.difficulty = shared_difficulty(rig, checkpoint, with_training=False)
         result = evaluate(rig)
         display.scores(result)
     temperature = config.eval_temperature or config.temperature

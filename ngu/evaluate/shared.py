@@ -8,21 +8,22 @@ from ngu.difficulty import TRAINING_SAMPLES, Difficulty
 from ngu.errors import NguError
 from ngu.evaluate.measure import measure
 from ngu.rewards.fingerprint import digest
-from ngu.run.folder import replace_text
+from ngu.run.folder import difficulty_of, replace_text
 from ngu.run.rig import Rig
 
 log = logging.getLogger(__name__)
 
 
-def shared_difficulty(rig: Rig, weights: str, with_training: bool) -> Difficulty:
-    """`weights` names the model that the rig's sampler holds."""
-    config, data = rig.config, rig.data
+def shared_difficulty(rig: Rig, checkpoint: Path | None, with_training: bool) -> Difficulty:
+    """The rig's sampler holds that checkpoint's weights, or else the initial model's."""
+    config, data, weights = rig.config, rig.data, str(checkpoint or rig.config.model)
     path = Path(str(config.difficulty)).expanduser()
     if path.suffix.lower() != ".json":  # a folder, with a file for each thing that was measured
         sampling = config.eval_temperature or config.temperature, config.eval_top_p
         cutting = config.max_new_tokens, config.difficulty_samples, config.bucket_rule
         inputs = weights, data.fingerprint, rig.scorer.fingerprint, with_training
-        path /= f"{digest(*inputs, *sampling, *cutting)}.json"
+        inherited = difficulty_of(checkpoint) if checkpoint else None
+        path = inherited or path / f"{digest(*inputs, *sampling, *cutting)}.json"
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,13 +1,14 @@
 """The two rewards. Both also return which tests passed, for difficulty buckets by test."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from ngu.errors import NguError
 from ngu.manufactoria.machine import ParseError, Program, parse
-from ngu.problem import Messages
+from ngu.problem import Messages, text_of
 
 FENCE = "```"
 PATTERN_MARKS = frozenset(".+*?|()")
@@ -38,15 +39,21 @@ class Case:
 def per_test(
     completions: Sequence[str | Messages], answer: Sequence[Any], **kwargs: Any
 ) -> list[dict[str, Any]]:
-    """The share of tests passed. Each `answer` is a list of tests."""
-    return [{"score": sum(v) / len(v), "tests": v} for v in _vectors(completions, answer)]
+    """The share of tests passed. Each `answer` is a list of tests.
+
+    `reject_all` is the score of a program that does nothing, which the logs show beside it.
+    """
+    return [
+        {"score": fmean(v), "tests": v, "reject_all": fmean(not case.accepts for case in cases)}
+        for v, cases in _graded(completions, answer)
+    ]
 
 
 def all_pass(
     completions: Sequence[str | Messages], answer: Sequence[Any], **kwargs: Any
 ) -> list[dict[str, Any]]:
     """1 if every test passes, else 0."""
-    return [{"score": float(all(v)), "tests": v} for v in _vectors(completions, answer)]
+    return [{"score": float(all(v)), "tests": v} for v, _ in _graded(completions, answer)]
 
 
 def grade(response: str, cases: Sequence[Case]) -> list[bool]:
@@ -81,10 +88,12 @@ def fault_in(tests: Any) -> str | None:
     return None
 
 
-def _vectors(completions: Sequence[str | Messages], answers: Sequence[Any]) -> list[list[bool]]:
+def _graded(
+    completions: Sequence[str | Messages], answers: Sequence[Any]
+) -> Iterator[tuple[list[bool], list[Case]]]:
     cases = {key: read_cases(tests) for key, tests in {id(t): t for t in answers}.items()}
-    texts = [c if isinstance(c, str) else c[-1].get("content") or "" for c in completions]
-    return [grade(text, cases[id(tests)]) for text, tests in zip(texts, answers, strict=True)]
+    for completion, tests in zip(completions, answers, strict=True):
+        yield grade(text_of(completion), cases[id(tests)]), cases[id(tests)]
 
 
 def _case(test: Any, number: int) -> Case:

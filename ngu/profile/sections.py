@@ -8,8 +8,8 @@ from matplotlib.colors import to_rgb
 from ngu.pages import plots
 from ngu.pages.page import Section, Table
 from ngu.profile import tokens
-from ngu.profile.spans import depth
 from ngu.profile.times import Times
+from ngu.run.spans import depth
 
 ROUND_COLOURS = ("#9ecae1", "#fdd870", "#f69336", "#d7301f", "#67001f")
 TRACK_COLOURS = {"step": "#009e73", "sync": "#7b4fd0", "evaluation or saving": "#777777"}

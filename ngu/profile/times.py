@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ngu.errors import NguError
-from ngu.profile.spans import covered, elapsed, spans, union
+from ngu.run.spans import covered, elapsed, spans, union
 from ngu.run.stored import Stored
 
 
@@ -32,7 +32,7 @@ class Times:
         ends, sync_s = run.column("wall_s"), run.column("sync_s")
         self.sync = spans(ends - sync_s, ends)
         self.learning = spans(ends - sync_s - run.column("learner_s"), ends - sync_s)
-        self.evaluation, self.saving = self._events("evaluation"), self._events("save")
+        self.evaluation, self.saving = run.spans("evaluation"), run.spans("save")
 
         # A round is logged when it is judged, so the very end would seem emptier than it was.
         self.last_s = float(max(judged.max(), ends.max(initial=0)))
@@ -77,10 +77,6 @@ class Times:
     @property
     def reward_wait_share(self) -> float:
         return float(np.nansum(self.run.column("reward_wait_s"))) / self.last_s
-
-    def _events(self, kind: str) -> np.ndarray:
-        events = self.run.events(kind)
-        return spans([e["at_s"] for e in events], [e["at_s"] + e["for_s"] for e in events])
 
     def _worker(self, number: int, places: np.ndarray) -> WorkerTime:
         service = self._service(number)

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ngu.errors import NguError
-from ngu.profile.spans import depth
 from ngu.profile.times import Times
 from ngu.profile.tokens import ROUND_NAMES, round_class
+from ngu.run.spans import depth
 
 LEARNER, COUNTERS, FIRST_WORKER = 1, 2, 10  # process ids
 LANES = 10_000  # thread ids for each worker, since Perfetto wants them unique

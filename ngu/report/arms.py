@@ -1,6 +1,6 @@
 """Group runs that differ only by seed, and name the groups."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,16 @@ from ngu.run.stored import Stored
 
 # These change neither what a run learns nor how fast.
 INCIDENTAL = {
-    *("seed", "out", "steps", "max_sampled_tokens", "eval_every", "save_every", "tensorboard"),
+    *(
+        "seed",
+        "split_seed",
+        "out",
+        "steps",
+        "max_sampled_tokens",
+        "eval_every",
+        "save_every",
+        "tensorboard",
+    ),
     *(
         "keep_checkpoints",
         "wandb_project",
@@ -29,6 +38,13 @@ class Arm:
     flags: str  # what sets it apart
     runs: list[Stored]
 
+    @property
+    def furthest(self) -> list[Stored]:
+        """The runs whose last evaluations can be averaged: not those that are still on the way."""
+        steps = [run.evaluations[-1]["step"] if run.evaluations else -1 for run in self.runs]
+        pairs = zip(self.runs, steps, strict=True)
+        return [run for run, step in pairs if step == max(steps) or _is_scored_at_its_end(run)]
+
 
 def find_runs(paths: list[Path]) -> list[Stored]:
     """A folder that is not a run stands for the runs up to two levels inside it."""
@@ -45,8 +61,11 @@ def find_runs(paths: list[Path]) -> list[Stored]:
 
 def group(runs: list[Stored]) -> list[Arm]:
     groups: dict[str, list[Stored]] = defaultdict(list)
+    repeats: Counter[tuple[str, int]] = Counter()
     for run in runs:
-        groups[repr(_settings(run))].append(run)
+        key = repr((_settings(run), [event["inputs"] for event in run.events("start")[:1]]))
+        repeats[key, run.config.seed] += 1  # a seed that is run twice is no second opinion
+        groups[f"{key} {repeats[key, run.config.seed]}"].append(run)
     settings = [_settings(members[0]) for members in groups.values()]
     varied = [name for name in settings[0] if any(s[name] != settings[0][name] for s in settings)]
     flags = [" ".join(f"{flag(name)} {_shown(s[name])}" for name in varied) for s in settings]
@@ -56,7 +75,8 @@ def group(runs: list[Stored]) -> list[Arm]:
     own = [f[0].name for f in folders if len(f) == 1]
     is_by_seed = all(path.name.startswith("seed") for f in folders for path in f)
     choices = (parents, own, flags) if is_by_seed else (own, parents, flags)
-    names = next(choice for choice in choices if len(set(choice)) == len(groups))
+    paths = [str(members[0].folder) for members in groups.values()]
+    names = next(choice for choice in (*choices, paths) if len(set(choice)) == len(groups))
     named = zip(names, flags, groups.values(), strict=True)
     return [Arm(name or "all runs", own_flags, members) for name, own_flags, members in named]
 
@@ -67,6 +87,14 @@ def _settings(run: Stored) -> dict[str, Any]:
         parts = Path(start).parts
         settings["init_from"] = str(Path(*(p for p in parts if p != f"seed-{run.config.seed}")))
     return settings
+
+
+def _is_scored_at_its_end(run: Stored) -> bool:
+    """Under a budget of tokens, seeds end at different steps."""
+    if not (run.steps and run.evaluations and run.config.max_sampled_tokens):
+        return False
+    is_spent = run.steps[-1]["sampled_tokens"] >= run.config.max_sampled_tokens
+    return is_spent and run.evaluations[-1]["step"] == len(run.steps)
 
 
 def _shown(value: Any) -> str:

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
-from ngu.difficulty import IN_RUN_FOLDER, NEAREST, QUARTILES, Difficulty, Outcome
+from ngu.difficulty import NEAREST, QUARTILES, Difficulty, Outcome
 from ngu.evaluate.summary import by_bucket, summarise
 from ngu.pages import plots
 from ngu.pages.page import Section, Table
 from ngu.report.arms import Arm
 from ngu.report.intervals import interval, shown
+from ngu.run.folder import DIFFICULTY
+from ngu.run.spans import elapsed
 from ngu.run.stored import Stored
 
 AXES = {"steps": "step", "sampled tokens": "sampled_tokens", "minutes": "wall_s"}
@@ -38,7 +41,8 @@ def curves(arms: list[Arm], title: str, difficulty: Difficulty | None) -> Sectio
     names = sorted(sorted(sizes, key=lambda name: -sizes[name])[:MOST_BUCKETS], key=bucket_order)
     legend, pictures = plots.colours(arm.name for arm in arms), []
     for axis in AXES:
-        figure, panels = plots.panels([f"{n} ({sizes[n]})" for n in names], axis, "pass@1")
+        titles, columns = [f"{n} ({sizes[n]})" for n in names], 3 if len(names) in (5, 6, 9) else 4
+        figure, panels = plots.panels(titles, axis, "pass@1", columns, (11.6 / columns, 2.5))
         for name, panel in zip(names, panels, strict=True):
             for arm in arms:
                 if members := {run: found[run][name] for run in arm.runs if name in found[run]}:
@@ -46,13 +50,17 @@ def curves(arms: list[Arm], title: str, difficulty: Difficulty | None) -> Sectio
         pictures.append(plots.picture(figure, f"pass@1 of each bucket against {axis}", axis))
 
     def last(arm: Arm, name: str) -> str:
-        ends = [found[run][name] for run in arm.runs if name in found[run]]
+        ends = [found[run][name] for run in arm.furthest if name in found[run]]
         if len(ends) == 1:
             return shown(ends[0].scores[-1], ends[0].margins[-1])
         return shown(*interval([curve.scores[-1] for curve in ends]))
 
-    rows = [(arm.name, *(last(arm, name) for name in names)) for arm in arms]
+    rows = [(_reached(arm), *(last(arm, name) for name in names)) for arm in arms]
     note = f"{INTERVALS} Each point averages the runs that have got that far."
+    note += " Minutes leave out the evaluations."
+    files = [_own_difficulty(run) for run in found]
+    if not difficulty and any(file != files[0] for file in files):
+        note += " THESE RUNS HAVE DIFFERENT BUCKETS: give ngu.report one file with --difficulty."
     if len(sizes) > len(names):
         note += f" Only the largest {len(names)} of {len(sizes)} buckets are shown."
     if overlap := max((e["overlap"] for run in found for e in run.evaluations), default=0):
@@ -65,14 +73,14 @@ def matthew(arms: list[Arm], title: str, difficulty: Difficulty | None) -> Secti
     figure, [panel] = plots.panels([""], "initial pass rate", "gain in pass@1", size=(6.5, 3))
     rows = []
     for place, arm in enumerate(arms):
-        gains = [gain for run in arm.runs if (gain := _gains(run, difficulty))]
+        gains = [gain for run in arm.furthest if (gain := _gains(run, difficulty))]
         if not gains:
             continue
         means = [[interval(part)[0] for part in parts] for parts in zip(*gains, strict=True)]
         points = [interval(values) for values in (gains[0] if len(gains) == 1 else means)]
         x = np.arange(len(labels)) + 0.4 * (place + 0.5) / len(arms) - 0.2
         panel.errorbar(x, *np.transpose(points), color=legend[arm.name], marker="o", markersize=4)
-        rows.append((arm.name, *(shown(*point, "+.2f") for point in points)))
+        rows.append((_reached(arm), *(shown(*point, "+.2f") for point in points)))
     if not rows:
         return Section(title, "This needs an evaluation at step 0 and a later one.")
     panel.set_xticks(range(len(labels)), ["0", *labels[1:]])
@@ -91,12 +99,27 @@ def bucket_order(name: str) -> tuple[int, str]:
     return (known.index(base) if base in known else len(known)) + 100 * (base != name), name
 
 
+def _reached(arm: Arm) -> str:
+    runs = arm.furthest
+    step = max((run.evaluations[-1]["step"] for run in runs if run.evaluations), default=0)
+    return f"{arm.name}, at step {step} in {len(runs)} run{'s' * (len(runs) > 1)}"
+
+
+def _positions(run: Stored, axis: str) -> np.ndarray:
+    """Of step 0 and each later one."""
+    values = np.r_[0, run.column(AXES[axis])]
+    if axis != "minutes":
+        return values
+    return (values - elapsed(run.spans("evaluation"), values)) / 60
+
+
 def _outcomes(evaluation: dict) -> list[Outcome]:
     return [Outcome(**outcome) for outcome in evaluation.get("outcomes", ())]
 
 
+@lru_cache(maxsize=256)
 def _own_difficulty(run: Stored) -> Difficulty | None:
-    path = run.folder / IN_RUN_FOLDER
+    path = run.folder / DIFFICULTY
     return Difficulty.read(path) if path.exists() else None
 
 
@@ -122,10 +145,7 @@ def _curves(run: Stored, difficulty: Difficulty | None) -> dict[str, Curve]:
 
 
 def _averaged(members: dict[Stored, Curve], axis: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    xs = [
-        np.r_[0, run.column(AXES[axis])][curve.steps] / (60 if axis == "minutes" else 1)
-        for run, curve in members.items()
-    ]
+    xs = [_positions(run, axis)[curve.steps] for run, curve in members.items()]
     curves = list(members.values())
     if len(curves) == 1:
         return xs[0], np.array(curves[0].scores), np.array(curves[0].margins)

@@ -8,7 +8,6 @@ import numpy as np
 from ngu.pages import plots
 from ngu.pages.page import Excerpt, Section, Table
 from ngu.report.arms import Arm
-from ngu.report.intervals import interval, shown
 from ngu.report.learning import bucket_order
 
 DECISIONS = ("groups", "solved", "retried", "given_up", "no_contrast")
@@ -87,7 +86,7 @@ def chains_and_staleness(arms: list[Arm]) -> Section:
             gaps.plot(x, y, color=colour, linewidth=0.8)
         aged = [run.column("samples_aged_out").sum() for run in arm.runs]
         means = f"{lengths.mean():.2f}", str(lengths.max()), f"{lag.mean():.2f}", str(lag.max())
-        rows.append((arm.name, *means, shown(*interval(aged), ",.0f")))
+        rows.append((arm.name, *means, f"{np.mean(aged):,.0f}"))
     tail.set(xlabel="rounds", ylabel="share", yscale="log")
     tail.yaxis.set_major_formatter("{x:g}")
     tail.yaxis.set_minor_formatter("")
@@ -109,7 +108,7 @@ def samples(arms: list[Arm]) -> Section:
             for text, reward in pairs[:MOST_COMPLETIONS]:
                 parts.append(("No reward" if reward is None else f"Reward {reward:g}", _text(text)))
             excerpts.append(Excerpt(f"{arm.name}, step {line['step']}", parts))
-    return Section("Samples", "Rounds from through each arm's first run.", excerpts=excerpts)
+    return Section("Samples", "A few rounds from each arm's first run.", excerpts=excerpts)
 
 
 def _stack(panel: Any, steps: list[dict], parts: list[list[float]], colours: list[str]) -> None:

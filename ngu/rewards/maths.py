@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ngu.errors import NguError
-from ngu.problem import Messages
+from ngu.problem import Messages, text_of
 from ngu.rewards import symbolic
 from ngu.rewards.child import Child
 from ngu.rewards.extract import final_answer, marked_answer
@@ -31,12 +31,11 @@ def math_reward(
     """
     rewards: list[float | None] = []
     for completion, gold in zip(completions, answer, strict=True):
-        text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
         options = gold if isinstance(gold, list | tuple) else [gold]
         golds = [
             _gold(str(option)) for option in options if option is not None and option == option
         ]
-        given = tidy(final_answer(text) or "")
+        given = tidy(final_answer(text_of(completion)) or "")
         right = any(_is_right(gold, given) for gold in golds if gold and given)
         rewards.append(float(right) if any(golds) else None)
     return rewards

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Self
+from typing import Any, Self
 
 from ngu.config import Config
 from ngu.errors import NguError
@@ -46,7 +46,8 @@ class Scorer:
             self.close()
             raise
         runs_tests = any(getattr(source, "place", None) == grade.__name__ for source in sources)
-        self.check_answer = grade.fault_in if runs_tests else None
+        is_maths = any(form.kind == "math" for form in self._forms)
+        self.check_answer = grade.fault_in if runs_tests else _not_maths if is_maths else None
         self.needs_answer = runs_tests or any(
             form.kind == "math"
             or (form.kind != "trl" and (form.takes("ground_truth") or form.takes("ground_truths")))
@@ -95,6 +96,15 @@ class Scorer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _not_maths(answer: Any) -> str | None:
+    if isinstance(answer, dict) or (isinstance(answer, list) and isinstance(answer[0], dict)):
+        return (
+            "has objects for its gold answer, which the maths reward cannot grade. "
+            "Set --reward, as to manufactoria for its tests"
+        )
+    return None
 
 
 def _default_workers() -> int:

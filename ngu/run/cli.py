@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ngu.config import Config, read_settings, unchecked
+from ngu.config import HARDWARE, Config, read_settings, unchecked
 from ngu.errors import Interrupted, NguError
 from ngu.run.display import printable
-from ngu.run.folder import is_checkpoint
+from ngu.run.folder import difficulty_of, is_checkpoint
 
 USAGE = (
     "Train a language model on verifiable rewards. With no model or data, run the quickstart. "
@@ -42,8 +42,10 @@ def parse(args: Sequence[str], inherited: dict[str, Any] | None = None) -> Confi
         if not saved.exists():
             raise NguError(f"nothing to resume: {given.out} is not a run folder")
         settings = read_settings(saved)
-    elif given.init_from and not chosen.config and is_checkpoint(Path(given.init_from)):
+    elif given.init_from and is_checkpoint(Path(given.init_from)):
         settings = settings_of(Path(given.init_from))
+        if chosen.config:  # which describes the whole of the new run
+            settings = {name: settings[name] for name in ("model", "split_seed")}
     elif not (chosen.config or given.model or given.data or given.help or given.h):
         settings = read_settings("quickstart")
     if chosen.config:
@@ -59,10 +61,17 @@ def parse(args: Sequence[str], inherited: dict[str, Any] | None = None) -> Confi
 
 
 def settings_of(checkpoint: Path) -> dict[str, Any]:
-    """Those of its run, for a new run or an evaluation to start from."""
+    """Those of its run, for a new run or an evaluation to start from.
+
+    Not its hardware, which it may still be using. Its held-out prompts and its buckets stay.
+    """
     from ngu.run.checkpoint import read_state
 
-    return read_state(checkpoint)[0]["settings"] | {"out": None, "resume": False}
+    before = Config(**read_state(checkpoint)[0]["settings"])
+    settings = {name: value for name, value in vars(before).items() if name not in HARDWARE}
+    split_seed = before.seed if before.split_seed is None else before.split_seed
+    kept = {"split_seed": split_seed, "difficulty": difficulty_of(checkpoint)}
+    return settings | kept | {"out": None, "resume": False, "init_from": None}
 
 
 def run(command: Callable[[list[str]], object]) -> None:

@@ -18,6 +18,7 @@ from ngu.errors import NguError
 FORMAT = 2  # of the logs; config.toml starts with it
 WORKER_LOGS = "vllm-*.log"  # all that a failed start-up leaves
 JOURNALS = ("metrics", "rounds", "samples", "events", "gpus")
+DIFFICULTY = "difficulty.json"
 STATE = "resume/state.safetensors"  # inside a checkpoint
 
 
@@ -63,6 +64,12 @@ def checkpoints(folder: Path) -> list[Path]:
 
 def is_checkpoint(path: Path) -> bool:
     return os.path.isfile(path / STATE)
+
+
+def difficulty_of(checkpoint: Path) -> Path | None:
+    """The difficulty file that its run used."""
+    path = checkpoint.resolve().parent / DIFFICULTY
+    return path if path.exists() else None
 
 
 def replace_text(path: Path, text: str) -> None:

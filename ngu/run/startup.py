@@ -11,14 +11,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from ngu.config import Config, flag
-from ngu.difficulty import IN_RUN_FOLDER, Difficulty
+from ngu.config import HARDWARE, Config, flag
+from ngu.difficulty import Difficulty
 from ngu.errors import NguError
 from ngu.evaluate.shared import shared_difficulty
 from ngu.rewards import Scorer
 from ngu.rollout import Sampler
 from ngu.run.display import Display
-from ngu.run.folder import Logs, checkpoints, claim, is_checkpoint, replace_text
+from ngu.run.folder import DIFFICULTY, Logs, checkpoints, claim, is_checkpoint, replace_text
 from ngu.run.gpus import watching_gpus
 from ngu.run.record import Record
 from ngu.run.rig import Rig
@@ -40,12 +40,10 @@ log = logging.getLogger(__name__)
 
 FROM_PYTHON = "(an object from Python)"
 # A resumed run may change these. Data and rewards are compared by content, not by name.
-FREE_ON_RESUME = {
-    *("out", "resume", "steps", "data", "eval_data", "reward", "reward_timeout_s"),
-    *("reward_workers", "reward_overlap", "sampler", "device", "dtype", "micro_batch_tokens"),
-    *("cache_tokens", "eval_every", "save_every", "keep_checkpoints", "tensorboard"),
-    *("wandb_project", "vllm_gpus", "vllm_urls", "vllm_program", "vllm_args", "sync_address"),
-    *("worker_timeout_s", "max_sampled_tokens", "vllm_roster"),
+FREE_ON_RESUME = HARDWARE | {
+    *("out", "resume", "steps", "max_sampled_tokens", "data", "eval_data", "reward"),
+    *("reward_timeout_s", "reward_overlap", "eval_every", "save_every", "keep_checkpoints"),
+    *("tensorboard", "wandb_project"),
 }
 
 
@@ -114,15 +112,15 @@ def _open(
         stop = stack.enter_context(StopRequest())
         rig = Rig(config, data, card.tokenizer, scorer, sampler, display, stop)
         if config.difficulty and newest:
-            rig.difficulty = Difficulty.read(folder / IN_RUN_FOLDER)
+            rig.difficulty = Difficulty.read(folder / DIFFICULTY)
         elif config.difficulty:
-            rig.difficulty = shared_difficulty(rig, str(origin or config.model), with_training=True)
+            rig.difficulty = shared_difficulty(rig, origin, with_training=True)
         log.info(f"Resuming from {newest}." if newest else f"Writing to {folder}.")
 
         stack.enter_context(_writing_to(folder))
         logs = stack.enter_context(closing(Logs(folder, config, first_step, sizes)))
         if rig.difficulty and not newest:
-            replace_text(folder / IN_RUN_FOLDER, rig.difficulty.to_json())
+            replace_text(folder / DIFFICULTY, rig.difficulty.to_json())
         trackers = stack.enter_context(closing(Trackers(folder, config, first_step)))
         record = Record(config, state, logs, trackers, display)
         if state.next_chain:  # the clock stood still while the run was stopped
@@ -130,7 +128,12 @@ def _open(
             stopped_s = time.monotonic() - saved["clock"]["saved_s"]
             for round_ in (*sampler.rounds, *(round_ for _, round_ in state.scoring)):
                 round_.shift(stopped_s)
-        record.event("start", time.monotonic(), ranks=team.size if team else 1)
+        record.event(
+            "start",
+            time.monotonic(),
+            ranks=team.size if team else 1,
+            inputs=data.fingerprint + scorer.fingerprint,
+        )
         if fleet := getattr(sampler, "fleet", None):
             stack.enter_context(fleet.reporting_to(record.event))
         if config.device != "cpu":

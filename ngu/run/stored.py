@@ -18,6 +18,7 @@ from ngu.chain import EPS
 from ngu.config import read_settings, unchecked
 from ngu.errors import NguError
 from ngu.run.folder import FORMAT
+from ngu.run.spans import spans
 
 BLOCK_BYTES = 16 << 20
 
@@ -119,6 +120,10 @@ class Stored:
 
     def events(self, kind: str) -> list[dict[str, Any]]:
         return [event for event in self._events if event["kind"] == kind]
+
+    def spans(self, kind: str) -> np.ndarray:
+        events = self.events(kind)
+        return spans([e["at_s"] for e in events], [e["at_s"] + e["for_s"] for e in events])
 
     @cached_property
     def _events(self) -> list[dict[str, Any]]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from ngu.errors import NguError
-from ngu.profile.spans import elapsed, union
 from ngu.profile.times import Times
+from ngu.run.spans import elapsed, union
 from ngu.simulate.machines import Costs, Worker
 
 REPLAYED = 600  # rounds

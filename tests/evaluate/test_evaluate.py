@@ -8,8 +8,11 @@ from transformers import AutoModelForCausalLM, TopPLogitsWarper
 from ngu import NguError
 from ngu.difficulty import Difficulty
 from ngu.evaluate.__main__ import main
+from ngu.kernels.sample import sample
 from ngu.problem import Problem
+from ngu.run.cli import parse
 from ngu.sampler.nucleus import nucleus
+from ngu.train import train
 from tests import scripted, tiny
 
 FIRST_IS_DIGIT = """
@@ -34,6 +37,16 @@ def test_the_nucleus_is_transformers(top_p, cap):
     assert differs.sum() <= 1
 
 
+def test_draws_stay_in_the_nucleus_when_whole_blocks_are_outside_it(kernels):
+    raw = torch.zeros(64, 1000)
+    raw[:, [300, 900]] = 12
+    tokens, logps = sample(
+        nucleus(raw.to(kernels), 1, None, 0.9), torch.arange(64, device=kernels), 1.0, None
+    )
+    assert set(tokens.tolist()) == {300, 900}
+    assert logps.tolist() == pytest.approx([math.log(0.5)] * 64)
+
+
 @pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.3, 1), (1, 0.3)])
 def test_pass_at_k_matches_the_models_own_distribution(lab, temperature, top_p):
     lab.reward.write_text(FIRST_IS_DIGIT)
@@ -54,6 +67,24 @@ def test_a_checkpoint_scores_as_it_did_in_its_run(lab, lora_rank):
     lab.train(eval_every=4, eval_samples=40, eval_top_p=0.9, lora_rank=lora_rank, lr=0.03)
     first, last = (line["outcomes"] for line in lab.lines("eval"))
     assert evaluated(lab, lab.out, "--samples", 40)["outcomes"] == last != first
+
+
+def test_another_seed_keeps_the_held_out_prompts_and_buckets_but_not_the_workers(lab):
+    checkpoint = lab.train(eval_every=4, difficulty=lab.root / "kept", difficulty_samples=2)
+    keys = [outcome["key"] for outcome in lab.lines("eval")[0]["outcomes"]]
+    assert [o["key"] for o in evaluated(lab, checkpoint, "--seed=1")["outcomes"]] == keys
+    (preset := lab.root / "preset.toml").write_text((lab.out / "config.toml").read_text())
+    start = ["--init-from", str(checkpoint), "--seed=1", "--steps=1"]
+    for name, flags in {"b": [], "c": ["--config", str(preset)]}.items():
+        train(parse([*start, *flags, f"--out={lab.root / name}"]))
+        assert [o["key"] for o in scripted.lines(lab.root / name, "eval")[0]["outcomes"]] == keys
+    assert len(list((lab.root / "kept").iterdir())) == 1
+    assert parse(start).device == "auto"
+
+    result = evaluated(lab, checkpoint, "--config", preset, "--data", lab.data, "--eval-samples=2")
+    assert (result["problems"], result["samples"]) == (40, 2)
+    with pytest.raises(NguError, match="name a new file"):
+        evaluated(lab, checkpoint, "--bucket-rule=halves")
 
 
 def test_a_run_that_held_nothing_out_needs_data(lab):

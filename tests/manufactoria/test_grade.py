@@ -21,7 +21,8 @@ TESTS = [{"input": tape, "expected_accepted": "GB" in tape} for tape in TAPES]
 def test_the_two_rewards_and_the_vector():
     chat = [{"role": "assistant", "content": FRONT}]
     vector = [True, False, False, *[True] * 5]
-    assert per_test([FRONT, chat], [TESTS] * 2) == [{"score": 0.75, "tests": vector}] * 2
+    expected = {"score": 0.75, "tests": vector, "reject_all": 0.625}
+    assert per_test([FRONT, chat], [TESTS] * 2) == [expected] * 2
     assert all_pass([FRONT], [TESTS]) == [{"score": 0, "tests": vector}]
 
 
@@ -85,3 +86,8 @@ def test_a_users_csv_of_tests_loads(lab, capsys):
         csv.writer(file).writerows([("prompt", "Ground Truth"), ("a", json.dumps(TESTS))])
     lab.train(data=path, reward="manufactoria-all-pass", dry_run=True)
     assert "1 prompts to train on" in capsys.readouterr().out
+
+
+def test_tests_are_not_given_to_the_maths_reward(lab):
+    with pytest.raises(NguError, match="Set --reward"):
+        lab.train(data="manufactoria", reward="math", dry_run=True)

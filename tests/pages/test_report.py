@@ -43,12 +43,19 @@ def test_t_quantiles_and_intervals():
 
 def test_seeds_are_grouped_and_their_interval_is_shown(lab):
     runs = [play(lab, f"ngu/seed-{seed}", seed=seed) for seed in range(3)]
+    play(lab, "ngu/seed-3", seed=3, steps=3)  # still on its way
     play(lab, "grpo/seed-0", retry_prob=0)
     main([str(lab.root / "runs"), "--out", str(page := lab.root / "page.html")])
     finals = [scripted.lines(run, "eval")[-1]["pass@1"] for run in runs]
     expected = f"{np.mean(finals):.3f} ± {4.303 * np.std(finals, ddof=1) / 3**0.5:.3f}"
-    assert ["ngu", expected] in [row[:2] for row in rows_of(page)]
+    assert ["ngu, at step 6 in 3 runs", expected] in [row[:2] for row in rows_of(page)]
     assert ["grpo", "--retry-prob 0.0", "0"] in [row[:3] for row in rows_of(page)]
+
+
+def test_other_data_or_the_same_seed_is_another_arm(lab):
+    runs = [play(lab, name, eval_every=0) for name in "ab"]
+    lab.play(scripted.chance(0.2), 50, out=lab.root / "c", seed=1, steps=6, bucket_column="level")
+    assert [arm.name for arm in group(find_runs([*runs, lab.root / "c"]))] == ["a", "b", "c"]
 
 
 def test_chance_alone_shows_no_matthew_effect(lab):

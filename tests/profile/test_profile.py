@@ -12,11 +12,11 @@ import pynvml
 import pytest
 
 from ngu import Config, NguError
-from ngu.profile import spans, tokens
+from ngu.profile import tokens
 from ngu.profile.__main__ import main
 from ngu.profile.advice import bottleneck
 from ngu.profile.times import Times
-from ngu.run import gpus
+from ngu.run import gpus, spans
 from ngu.run.stored import Stored
 from tests import scripted
 from tests.pages.browser import showing
