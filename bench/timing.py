@@ -38,8 +38,10 @@ def command(words: list[str]) -> dict[str, float]:
     """The time and peak memory of a command, which must succeed."""
     started = time.perf_counter()
     # A small process in between, since a child's peak starts from that of the process that forked it.
-    measure = "import os, subprocess as s, sys; p = s.Popen(sys.argv[1:], stdout=s.DEVNULL);"
-    measure += "_, status, usage = os.wait4(p.pid, 0); print(usage.ru_maxrss); assert not status"
+    measure = (
+        "import os, subprocess as s, sys; p = s.Popen(sys.argv[1:], stdout=s.DEVNULL);"
+        "_, status, usage = os.wait4(p.pid, 0); print(usage.ru_maxrss); assert not status"
+    )
     peak_kb = subprocess.check_output([sys.executable, "-S", "-c", measure, *words])
     return {
         "s": round(time.perf_counter() - started, 2),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +12,12 @@ from ngu.data.prompts import Renderer
 from ngu.data.sources import SET_COLUMN, read_source, task_of
 from ngu.data.split import check_overlap, hold_out, subset
 from ngu.errors import NguError
-from ngu.problem import Problem
 
 
 @dataclass(frozen=True)
 class Data:
-    train: Sequence[Problem]  # a problem is tokenised each time it is read
-    eval: Sequence[Problem]  # empty with evaluation off, or with a single prompt to share out
+    train: Problems  # a problem is tokenised each time it is read
+    eval: Problems  # empty with evaluation off, or with a single prompt to share out
     fingerprint: str  # of the content of both, wherever it is stored
     notes: list[str]  # sentences for the user
     overlap: int  # evaluation problems that are also trained on

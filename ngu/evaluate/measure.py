@@ -18,7 +18,8 @@ from ngu.run.rig import Rig
 
 def evaluate(rig: Rig) -> dict[str, Any]:
     """A line of eval.jsonl, but for its step."""
-    problems, difficulty, samples = rig.data.eval, rig.difficulty, rig.config.eval_samples
+    problems: Sequence[Problem] = rig.data.eval
+    difficulty, samples = rig.difficulty, rig.config.eval_samples
     if difficulty and difficulty.rule == "nearest":
         problems = [problem for problem in problems if problem.key in difficulty.buckets]
     # Every evaluation of a run uses the same seeds, so that less of a change is noise.

@@ -25,9 +25,8 @@ def main(args: Sequence[str]) -> None:
     from ngu.run.stored import Stored
 
     run, page = Stored(given.run), given.out or given.run / "profile.html"
-    trace = given.trace or page.with_suffix(".trace.json")
     check_target(page)
-    check_target(trace)
+    check_target(trace := given.trace or page.with_suffix(".trace.json"))
     times = Times(run)
     verdict = bottleneck(times, spent := fates(run))
     with plots.style():

@@ -122,9 +122,10 @@ def chains(times: Times) -> Section:
     panel.set_yscale("log")
     panel.yaxis.set_major_formatter("{x:g}")
     panel.yaxis.set_minor_formatter("")
+    expected = tail.predicted[: len(tail.measured)].sum()  # as far as any chain has got
     note = (
         f"A chain has {tail.measured.sum():.2f} rounds on average, against "
-        f"{tail.predicted.sum():.2f} by the closed form, for the run's own pass rates and its p of "
+        f"{expected:.2f} by the closed form, for the run's own pass rates and its p of "
         f"{tail.retry_share:.2f}. The longest has {times.run.rounds['round'].max() + 1}."
     )
     return Section("Rounds per chain", note, legend, [plots.picture(figure, "chain lengths")])
@@ -141,7 +142,7 @@ def costliest(times: Times) -> Section:
 
 def gpus(times: Times) -> Section:
     readings = defaultdict(list)
-    for reading in times.run.lines("gpus"):
+    for reading in times.run.gpus:
         readings[f"GPU {reading['gpu']}"].append([reading.get(n) for n in ("at_s", *GPU_FIGURES)])
     if not readings:
         return Section("GPUs", "None was recorded.")

@@ -1,6 +1,7 @@
 """What the workers and the learner were doing, and for what share of the run."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -79,7 +80,7 @@ class Times:
         return float(np.nansum(self.run.column("reward_wait_s"))) / self.last_s
 
     def _worker(self, number: int, places: np.ndarray) -> WorkerTime:
-        service = self._service(number)
+        service = self._service(number, places)
         # Where several apply, the first counts.
         parts = {"sync": self.sync} | ({} if self.overlaps else {"learner's turn": self.learning})
         parts["evaluation and saving"] = union(
@@ -97,15 +98,22 @@ class Times:
         shares = {"busy": shares.pop("busy"), "idle": idle, **shares}
         return WorkerTime(number, places, service_s, shares, in_flight, tokens)
 
-    def _service(self, number: int) -> np.ndarray:
+    def _service(self, number: int, places: np.ndarray) -> np.ndarray:
         joins, leaves = (
             [event["at_s"] for event in self.run.events(kind) if event.get("worker") == number]
             for kind in ("join", "leave")
         )
-        leaves += [event["at_s"] for event in self.run.events("start")]  # as on resuming
-        joins = joins or [0.0]
-        ends = [min((at for at in leaves if at > join), default=np.inf) for join in joins]
-        return union(spans(joins, ends if self.overlaps else [np.inf]).clip(0, self.end_s))
+        # A stretch of the run starts anew. Where none joined in it, an embedded sampler worked.
+        starts = sorted({0.0, *(event["at_s"] for event in self.run.events("start"))})
+        begun = self.generating[places, 0]
+        for start, end in pairwise([*starts, np.inf]):
+            if (
+                not any(start <= at < end for at in joins)
+                and ((start <= begun) & (begun < end)).any()
+            ):
+                joins.append(start)
+        ends = [min((at for at in leaves + starts if at > join), default=np.inf) for join in joins]
+        return union(spans(joins, ends).clip(0, self.end_s))
 
 
 def _shares(parts: dict[str, np.ndarray], within: np.ndarray) -> dict[str, float]:

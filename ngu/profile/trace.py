@@ -47,7 +47,7 @@ def _others(times: Times) -> Iterator[dict]:
     for name, stretches in (("queued", times.queued), ("unjudged", times.unjudged)):
         for at_s, value in zip(edges.tolist(), depth(stretches, edges).tolist(), strict=False):
             yield counter(f"rounds {name}", at_s, value)
-    for reading in times.run.lines("gpus"):
+    for reading in times.run.gpus:
         for name in reading.keys() - {"at_s", "gpu"}:
             yield counter(f"GPU {reading['gpu']} {name}", reading["at_s"], reading[name])
 

@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from ngu.config import HARDWARE, Config, flag
 from ngu.difficulty import Difficulty
 from ngu.errors import NguError
 from ngu.evaluate.shared import shared_difficulty
 from ngu.rewards import Scorer
+from ngu.rewards.fingerprint import digest
 from ngu.rollout import Sampler
 from ngu.run.display import Display
 from ngu.run.folder import DIFFICULTY, Logs, checkpoints, claim, is_checkpoint, replace_text
@@ -29,7 +30,6 @@ from ngu.state import State
 
 if TYPE_CHECKING:
     from ngu.data import Data
-    from ngu.data.problems import Problems
     from ngu.learner.learner import Learner
     from ngu.model.base import Model
     from ngu.model.card import Card
@@ -128,11 +128,9 @@ def _open(
             stopped_s = time.monotonic() - saved["clock"]["saved_s"]
             for round_ in (*sampler.rounds, *(round_ for _, round_ in state.scoring)):
                 round_.shift(stopped_s)
+        inputs_digest = digest(data.train.table.digest, scorer.fingerprint)
         record.event(
-            "start",
-            time.monotonic(),
-            ranks=team.size if team else 1,
-            inputs=data.fingerprint + scorer.fingerprint,
+            "start", time.monotonic(), ranks=team.size if team else 1, inputs=inputs_digest
         )
         if fleet := getattr(sampler, "fleet", None):
             stack.enter_context(fleet.reporting_to(record.event))
@@ -268,7 +266,7 @@ def _read_inputs(
         check_answer=scorer.check_answer,
         evaluation_only=evaluation_only,
     )
-    scorer.check(data.column_names, cast("Problems", data.train).layout.answer is not None)
+    scorer.check(data.column_names, data.train.layout.answer is not None)
     log.info(f"Data: {len(data.train):,} prompts to train on, {len(data.eval):,} to evaluate on.")
     for note in data.notes:
         log.info(note)

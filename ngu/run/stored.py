@@ -21,6 +21,7 @@ from ngu.run.folder import FORMAT
 from ngu.run.spans import spans
 
 BLOCK_BYTES = 16 << 20
+READINGS = 20_000  # of GPUs, at most
 
 
 class _Round(msgspec.Struct, gc=False):
@@ -128,6 +129,17 @@ class Stored:
     @cached_property
     def _events(self) -> list[dict[str, Any]]:
         return self.lines("events")
+
+    @cached_property
+    def gpus(self) -> list[dict[str, Any]]:
+        """Readings of the GPUs. Of a long run's, only an even spread is parsed."""
+        lines = list(chain.from_iterable(self._blocks("gpus", bytes.splitlines)))
+        # A prime stride, so that it does not keep landing on the same GPU.
+        stride = next((p for p in (1, 11, 31, 101, 307) if len(lines) <= p * READINGS), 1009)
+        try:
+            return list(map(json.loads, lines[::stride]))
+        except ValueError as error:
+            raise NguError(f"{self.folder / 'gpus.jsonl'} is damaged: {error}") from error
 
     def column(self, name: str) -> np.ndarray:
         """A metric at each step, or NaN."""

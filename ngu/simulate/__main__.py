@@ -30,7 +30,6 @@ COSTS = {
     "sync_s": (0.3, "a weight sync"),
 }
 RATES, LENGTH, SPREAD = [0.0, 0.05, 0.3, 0.7, 0.95], 500, 0.8
-ROUNDS = 20_000  # after which a simulation ends, unless --steps is given
 MOST = {"workers": 16_384, "outstanding rounds": 1 << 20, "comparisons": 200}
 
 
@@ -38,7 +37,7 @@ def main(args: Sequence[str]) -> None:
     given = _parser().parse_args(args)
 
     from ngu.simulate.cluster import simulate
-    from ngu.simulate.setups import splits
+    from ngu.simulate.setups import best_split
 
     base = _setup(given)
     values = {name: getattr(given, name) or [getattr(base.config, name)] for name in SYMBOLS}
@@ -48,11 +47,13 @@ def main(args: Sequence[str]) -> None:
     ]
     sizes = list(product(given.workers or [base.workers], given.learners or [base.learners]))
     setups = [replace(base, config=c, workers=w, learners=n) for c in configs for w, n in sizes]
-    if given.gpus:
-        if given.gpus < 2 or given.workers or given.learners:
-            raise NguError("--gpus splits two or more GPUs itself: drop --workers and --learners")
-        setups = [split for setup in setups for split in splits(setup, given.gpus)]
-    asked = max(s.workers for s in setups), max(c.outstanding_rounds for c in configs), len(setups)
+    if given.gpus is not None and (given.gpus < 2 or given.workers or given.learners):
+        raise NguError("--gpus splits two or more GPUs itself: drop --workers and --learners")
+    asked = (
+        given.gpus or max(s.workers for s in setups),
+        max(c.outstanding_rounds for c in configs),
+        len(setups),
+    )
     for (what, most), count in zip(MOST.items(), asked, strict=True):
         if count > most:
             raise NguError(f"{count:,} {what} are over the limit of {most:,}")
@@ -60,13 +61,13 @@ def main(args: Sequence[str]) -> None:
     with Display() as display:
         costs = " ".join(f"{flag(name)} {value:.3g}" for name, value in asdict(base.costs).items())
         display.say(f"Speeds: {costs}")
-        predictions: list[Prediction] = []
-        for setup in setups:
-            display.status(f"simulating {len(predictions) + 1} of {len(setups)}")
-            predictions.append(simulate(setup))
-        _show(display, setups, predictions)
+        results: list[tuple[Setup, Prediction]] = []
+        for number, setup in enumerate(setups, 1):
+            display.status(f"simulating {number} of {len(setups)}")
+            results += best_split(setup, given.gpus) if given.gpus else [(setup, simulate(setup))]
+        _show(display, *map(list, zip(*results, strict=True)))
         if given.gpus:
-            _recommend(display, setups, predictions)
+            _recommend(display, results)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,7 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--workers", type=_above_zero(int), nargs="+", help="(default: the run's, or 4)")
     add("--learners", type=_above_zero(int), nargs="+", help="GPUs that learn")
     add("--gpus", type=int, help="find the best split of so many between learner and workers")
-    add("--steps", type=int, help=f"(default: the run's, or fewer after {ROUNDS:,} rounds)")
+    add("--steps", type=int, help="predict so many from a cold start (default: the steady state)")
+    add("--max-rounds", type=int, help="of a chain")
     add = parser.add_argument_group("prompts").add_argument
     add("--pass-rates", type=float, nargs="+", help=f"equally common (default: {RATES})")
     add("--length", type=_above_zero(float), help=f"of the median completion (default: {LENGTH})")
@@ -121,8 +123,10 @@ def _setup(given: argparse.Namespace) -> "Setup":
         or not costs.decode_s + costs.sequence_s
     ):
         raise NguError("speeds cannot be negative, and decoding must take some time")
+    if given.max_rounds is not None:
+        setup = replace(setup, config=replace(setup.config, max_rounds=given.max_rounds))
     if given.steps is None:
-        setup = replace(setup, most_rounds=ROUNDS)
+        setup = replace(setup, steady=True)
     else:
         setup = replace(setup, config=replace(setup.config, steps=given.steps))
     return replace(setup, costs=costs, prompts=given.prompts or setup.prompts)
@@ -155,9 +159,9 @@ def _show(display: Display, setups: list["Setup"], predictions: list["Prediction
     display.table((*varied, *predictions[0].composition), rows)
 
 
-def _recommend(display: Display, setups: list["Setup"], predictions: list["Prediction"]) -> None:
-    for config in dict.fromkeys(setup.config for setup in setups):
-        pairs = [pair for pair in zip(setups, predictions, strict=True) if pair[0].config == config]
+def _recommend(display: Display, results: list[tuple["Setup", "Prediction"]]) -> None:
+    for config in dict.fromkeys(setup.config for setup, _ in results):
+        pairs = [pair for pair in results if pair[0].config == config]
         best, _ = max(pairs, key=lambda pair: pair[1].tokens_per_s)
         name = ", ".join(f"{symbol} {getattr(config, name)}" for name, symbol in SYMBOLS.items())
         display.say(

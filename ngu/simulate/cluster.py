@@ -1,8 +1,10 @@
 """The real loop, on a virtual clock: only the sampler, the learner and the rewards are models."""
 
+import gc
 import heapq
 import math
 import random
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -15,6 +17,7 @@ import numpy as np
 
 from ngu.batch import PromptGroup
 from ngu.config import Config
+from ngu.errors import NguError
 from ngu.problem import Problem
 from ngu.rewards import Scores
 from ngu.rollout import Round, Source
@@ -26,7 +29,7 @@ from ngu.tally import Tally
 from ngu.train import Loop
 
 BUCKETS = {"below 3%": 0.03, "3 to 30%": 0.3, "30 to 90%": 0.9, "90% or more": math.inf}
-LEAST_STEPS = 4
+LEAST_ROUNDS = 20_000  # for a steady state
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ class Setup:
     costs: Costs
     workload: Workload
     prompts: int
-    most_rounds: float = math.inf  # ends the simulation before `config.steps`
+    # Predict the steady state: run until it has settled, and leave the first half out. Otherwise,
+    # predict `config.steps` from a cold start.
+    steady: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,17 +60,19 @@ class Prediction:
 
 def simulate(setup: Setup) -> Prediction:
     quiet: dict[str, Any] = {"eval_every": 0, "save_every": 0, "reward_overlap": 0}
-    config = replace(setup.config, **quiet, curriculum=False)
+    config = replace(setup.config, **quiet, **({"steps": sys.maxsize} if setup.steady else {}))
+    if config.curriculum:
+        raise NguError("a --curriculum run cannot be simulated, as its K differs by prompt")
     cluster, state, tallies = Cluster(setup), State(), list[Tally]()
+    readings = [cluster.reading()]
 
     def nothing(*_: Any) -> None: ...
 
     def step(tally: Tally, _: dict[str, float]) -> None:
         tallies.append(tally)
-        if (
-            cluster.begun >= setup.most_rounds + config.outstanding_rounds
-            and len(tallies) >= LEAST_STEPS
-        ):
+        readings.append(cluster.reading())
+        is_settled = len(tallies) >= 2 * (config.staleness + 2) and cluster.begun >= LEAST_ROUNDS
+        if setup.steady and is_settled:
             loop.config = replace(config, steps=state.version)
 
     run = SimpleNamespace(
@@ -83,8 +90,13 @@ def simulate(setup: Setup) -> Prediction:
         stop=SimpleNamespace(check=nothing),
         record=SimpleNamespace(step=step, round=nothing, completions=nothing, start_clock=nothing),
     )
-    (loop := Loop(cast(Run, run))).train()
-    return _predict(cluster, tallies)
+    gc.disable()  # nothing here makes cycles, and looking for them takes a third of the time
+    try:
+        (loop := Loop(cast(Run, run))).train()
+    finally:
+        gc.enable()
+    first = len(tallies) // 2 if setup.steady else 0
+    return _predict(tallies[first:], *(readings[-1] - readings[first]).tolist())
 
 
 class Prompts:
@@ -139,6 +151,13 @@ class Cluster:
         self._end_step()
         return []
 
+    def reading(self) -> np.ndarray:
+        """Seconds so far: in all, idle for the mean worker, and learning."""
+        for worker in self.workers:
+            worker.advance(self.clock_s)
+        idle_s = self.clock_s - sum(worker.busy_s for worker in self.workers) / len(self.workers)
+        return np.array([self.clock_s + self.paused_s, idle_s, self.learning_s])
+
     def score(self, problem: Problem, round_: Round) -> Scores:
         return Scores([float(self.rng.random() < problem.answer) for _ in round_.samples])
 
@@ -185,24 +204,21 @@ class Cluster:
             heapq.heappush(self.events, (at_s, number))
 
 
-def _predict(cluster: Cluster, tallies: list[Tally]) -> Prediction:
+def _predict(tallies: list[Tally], seconds: float, idle_s: float, learning_s: float) -> Prediction:
     sums: Counter[str] = Counter()
     parts: dict[str, Counter[str]] = defaultdict(Counter)
     for tally in tallies:
         sums.update(tally.sums)
         for name, part in tally.composition.items():
             parts[name].update(part)
-    for worker in cluster.workers:
-        worker.advance(cluster.clock_s)
-    seconds, rounds = cluster.clock_s + cluster.paused_s, sum(tally.rounds for tally in tallies)
-    busy_s = float(np.mean([worker.busy_s for worker in cluster.workers]))
+    rounds = sum(tally.rounds for tally in tallies)
     chains, totals = rounds - sums["retry"], {"groups": sums["train"], "tokens": sums["length"]}
     return Prediction(
         steps=len(tallies),
         seconds=seconds,
         tokens_per_s=sums["length"] / seconds,
-        idle=max(cluster.clock_s - busy_s, 0) / seconds,
-        learner_busy=cluster.learning_s / seconds,
+        idle=max(idle_s, 0) / seconds,
+        learner_busy=learning_s / seconds,
         lag=sums["lag"] / rounds,
         rounds_per_chain=rounds / chains,
         groups_per_chain=sums["train"] / chains,

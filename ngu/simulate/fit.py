@@ -45,7 +45,8 @@ def _fit_decoding(times: Times) -> tuple[float, float]:
     workers, replays = times.workers[:MOST_WORKERS], []
     for worker in workers:
         places = worker.places[worker.places < len(lengths) - 1]
-        places = places[np.argsort(moments[places, 0], kind="stable")][: REPLAYED // len(workers)]
+        places = places[np.argsort(moments[places, 0], kind="stable")]
+        places = places[: max(REPLAYED // len(workers), round(4 * worker.rounds_in_flight))]
         if len(places):
             replays.append((moments[places], [lengths[place].tolist() for place in places]))
 

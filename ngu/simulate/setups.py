@@ -1,17 +1,18 @@
 """What to simulate: a run as it was, and ways to split GPUs."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from ngu.profile.times import Times
 from ngu.run.stored import Stored
-from ngu.simulate.cluster import Setup
+from ngu.simulate.cluster import Prediction, Setup, simulate
 from ngu.simulate.fit import fit_costs, learners
 from ngu.simulate.workload import Observed
 
 ENDLESS = 1_000_000  # prompts, for data that no run gets through
-MOST_SPLITS = 7
+STRIDES = 16  # many GPUs move in this share of them
 
 
 def setup_of(run: Stored) -> Setup:
@@ -27,9 +28,25 @@ def setup_of(run: Stored) -> Setup:
     )
 
 
-def splits(setup: Setup, gpus: int) -> list[Setup]:
-    """Every split of a few GPUs, and a spread of the splits of many."""
-    shares = np.arange(1, MOST_SPLITS + 1) / (MOST_SPLITS + 1)
-    counts = np.unique((gpus * shares ** (1 + (gpus > 16))).round().clip(1, gpus - 1)).astype(int)
-    config = replace(setup.config, sampler="vllm")
-    return [replace(setup, config=config, learners=n, workers=gpus - n) for n in counts.tolist()]
+def best_split(setup: Setup, gpus: int) -> list[tuple[Setup, Prediction]]:
+    """The splits that it tried. Throughput rises with the learner's share and then falls."""
+    config, tried = replace(setup.config, sampler="vllm"), dict[int, tuple[Setup, Prediction]]()
+
+    def speed(learners: int) -> float:
+        if learners not in tried:
+            split = replace(setup, config=config, learners=learners, workers=gpus - learners)
+            tried[learners] = split, simulate(split)
+        return tried[learners][1].tokens_per_s
+
+    # Start where the learner would just keep up with unhindered workers, and climb while it gains.
+    half, plenty = gpus // 2, 10_000 * gpus
+    costs = replace(setup.costs, step_s=0)
+    unhindered = simulate(replace(setup, config=config, costs=costs, learners=plenty, workers=half))
+    need = plenty * unhindered.learner_busy
+    best = min(max(math.ceil(gpus * need / (need + half)), 1), gpus - 1)
+    speed(best)
+    stride = max(gpus // STRIDES, 1)
+    for step in (stride, -stride):
+        while 0 < best + step < gpus and speed(best + step) > speed(best):
+            best += step
+    return [tried[learners] for learners in sorted(tried)]

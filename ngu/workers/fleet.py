@@ -60,8 +60,9 @@ class Fleet:
         log.info(f"Waiting for {len(self.workers)} vLLM worker{'s' * (len(self.workers) > 1)}.")
         await asyncio.gather(*map(self._wait_for, self.workers))
         await self.publish(version)
+        is_served = any(worker.serving for worker in self.workers)
         for worker in self.workers:
-            if not worker.serving:
+            if not (worker.serving or (worker.listed and is_served)):
                 raise NguError(f"{worker} cannot serve: {worker.cause}")
 
     async def publish(self, version: int) -> None:
@@ -91,6 +92,8 @@ class Fleet:
             log.warning(f"{worker} is out of service: {cause}")
             with suppress(OSError):  # the loop meets a full disk too, and can stop in good order
                 self._report("leave", time.monotonic(), worker=worker.number)
+        else:
+            self._excuse(worker, cause)
         worker.refusals = 0 if worker.serving else worker.refusals + 1
         worker.serving, worker.reachable, worker.cause = False, False, cause
         for task in worker.tasks:
@@ -112,12 +115,12 @@ class Fleet:
                     log.warning(f"The workers stay as they are: {complaint}")
 
     def _follow(self, urls: list[str]) -> None:
-        others = [worker for worker in self.workers if not worker.listed]
-        if not urls and not others:  # as while an editor saves it
-            return
+        """A worker stays until another can take over, as when an editor has emptied the file."""
         known = {worker.client.address: worker for worker in self.workers if worker.listed}
-        for url, worker in known.items():
-            worker.leaving = url not in urls
+        unwanted = [worker for url, worker in known.items() if url not in urls]
+        is_covered = any(worker.serving and worker not in unwanted for worker in self.workers)
+        for worker in known.values():
+            worker.leaving = worker in unwanted and (is_covered or not worker.serving)
         for url in urls:
             if url not in known:
                 client = Client(url, self.config.worker_timeout_s)
@@ -137,7 +140,8 @@ class Fleet:
                         server.start()
                 elif worker.refusals and not server:  # each try holds the others up
                     await asyncio.sleep(self.config.worker_timeout_s * 2**worker.refusals)
-                await self._knock(worker)
+                if error := await self._knock(worker):
+                    self._excuse(worker, error)
             elif worker.serving and not self.syncing:
                 try:
                     before, count = count, await worker.client.progress()
@@ -148,6 +152,12 @@ class Fleet:
                 except WorkerError as error:
                     if not self.syncing:  # which may have held it up, and will judge it
                         self.drop(worker, str(error))
+
+    def _excuse(self, worker: Worker, cause: str) -> None:
+        """Nothing else would tell whoever listed it that it has not joined."""
+        if worker.listed and not worker.leaving and cause != worker.cause:
+            log.warning(f"{worker} cannot join yet: {cause}")
+            worker.cause = cause
 
     async def _knock(self, worker: Worker) -> str | None:
         """Returns what is wrong. Unlike /health, this route needs an answer from the engine."""
@@ -166,6 +176,8 @@ class Fleet:
                 raise NguError(f"{worker} ended with {server.close()}. {server.last_words()}")
             if "answered 404" in error:
                 raise NguError(f"{worker} has no control routes: set VLLM_SERVER_DEV_MODE=1 for it")
+            if time.monotonic() > deadline and worker.listed:  # it may yet come
+                return self._excuse(worker, error)
             if time.monotonic() > deadline:
                 raise NguError(f"{worker} does not answer: {error}")
             await asyncio.sleep(0.2)

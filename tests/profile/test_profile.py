@@ -73,6 +73,12 @@ def test_each_workers_shares_of_its_time_in_service(tmp_path):
     assert times.imbalance == pytest.approx(1.5)
 
 
+def test_a_run_that_changed_sampler_keeps_its_earlier_workers_time(tmp_path):
+    events = [{"kind": "start", "at_s": 6}, {"kind": "join", "at_s": 6, "worker": 1}]
+    times = Times(stored(tmp_path, [ran(0, 0, 3), ran(1, 6, 10)], [], events, staleness=0))
+    assert [(w.service_s, w.shares["busy"]) for w in times.workers] == [(6, 0.5), (4, 1)]
+
+
 def test_the_embedded_sampler_is_not_busy_in_the_learners_turn(tmp_path):
     times = Times(stored(tmp_path, [ran(0, 0, 10)], [(7, 3, 0)], sampler="embedded", staleness=0))
     assert (times.shares["busy"], times.shares["learner's turn"]) == pytest.approx((0.7, 0.3))
@@ -123,9 +129,10 @@ GIVEN_UP = {"decision": "give_up", "reason": "failed", "round": 1}
         (GAPPY, [(99, 1, 0)], {"staleness": 0}, "set --staleness 1"),
         (GAPPY, [(99, 1, 0)], {}, "too few to go round"),
         (GAPPY, [(99, 95, 0)], {}, "learner is the bottleneck"),
+        (FULL, [(99, 95, 0)], {}, "learner is the bottleneck"),
         (FULL, [(60, 1, 30)], {}, "weight sync"),
         (FULL, [(90, 70, 0)], {"sampler": "embedded"}, "learner is the bottleneck"),
-        ([line | GIVEN_UP for line in FULL], [], {}, "lower --retry-prob"),
+        ([line | GIVEN_UP for line in FULL], [], {"retry_prob": 0.9}, "lower --retry-prob"),
         ([line | {"decision": "filter", "reason": "solved"} for line in FULL], [], {}, "solved"),
         (FULL, [(50, 1, 0)], {}, "add workers"),
     ],

@@ -56,6 +56,15 @@ def test_times_that_can_be_worked_out_by_hand():
     assert (overlapped.tokens_per_s, overlapped.idle) == pytest.approx((12_800 / 4, 0.5), rel=0.04)
 
 
+def test_the_steady_state_leaves_the_warm_up_out(monkeypatch):
+    monkeypatch.setattr("ngu.simulate.cluster.LEAST_ROUNDS", 0)
+    given = setup([0.5], spread=1.0, staleness=4, prompts_per_batch=200, workers=64, retry_prob=0)
+    short, long = (simulate(replace(given, config=replace(given.config, steps=n))) for n in (4, 60))
+    steady = simulate(replace(given, steady=True))
+    assert short.tokens_per_s < 0.8 * long.tokens_per_s
+    assert steady.tokens_per_s == pytest.approx(long.tokens_per_s, rel=0.1)
+
+
 def test_a_worker_slows_down_with_its_load():
     worker = Worker(Costs(1, 0.5, 0, 0, 0))
     worker.add("a", [2, 4], 0)
@@ -96,14 +105,14 @@ def test_a_runs_pass_rates_and_lengths_carry_over(lab, capsys):
     assert predicted.groups_per_chain == pytest.approx(groups_per_chain, abs=0.08)
     tokens = predicted.tokens_per_s * predicted.seconds
     assert tokens == pytest.approx(run.steps[-1]["sampled_tokens"], rel=0.15)
-    main([str(lab.out), "--retry-prob", "0", "auto", "--samples-per-round", "8"])
+    main([str(lab.out), "--retry-prob", "0", "auto", "--samples-per-round", "8", "--steps=4"])
     assert "N 16, K 8, T 4, S 1" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("token_s", "learners"), [(1e-6, 1), (1e-2, 7)])
+@pytest.mark.parametrize(("token_s", "learners"), [(1e-6, 1), (1e-1, 15)])
 def test_the_split_follows_the_slower_side(capsys, token_s, learners):
-    main(["--gpus=8", "--steps=8", "--prompts-per-batch=64", f"--trained-token-s={token_s}"])
-    assert f"give the learner {learners} and workers {8 - learners}" in capsys.readouterr().out
+    main(["--gpus=16", "--steps=8", "--prompts-per-batch=64", f"--trained-token-s={token_s}"])
+    assert f"give the learner {learners} and workers {16 - learners}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
