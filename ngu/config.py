@@ -90,7 +90,7 @@ class Config:
     """K: the completions drawn for a prompt at a time."""
     curriculum: bool = False
     """Give each prompt a K of 4, 8, 16 or 32, by its pass rate in --difficulty."""
-    retry_prob: float | Literal["auto"] = 0.75
+    retry_prob: float | Literal["auto"] = "auto"
     """p: the chance that a failed prompt gets another round. 0 is plain GRPO. auto tunes it."""
     max_age: int = 4
     """T: train on a chain's rounds up to this many versions old. -1 is unlimited."""

@@ -85,8 +85,8 @@ def test_help_imports_no_heavy_library():
 
 
 def test_the_docs_name_only_flags_that_exist():
-    known = {flag(field.name) for field in fields(Config)} | {"--config", "--help"}
-    for page in ("settings", "migrating", "runs", "method", "data", "models", "rewards"):
+    known = {flag(field.name) for field in fields(Config)} | {"--config", "--arm", "--help"}
+    for page in ("settings", "migrating", "runs", "method", "data", "models", "rewards", "study"):
         text = (Path(__file__).parents[1] / f"docs/{page}.md").read_text()
         named = {name.replace("--no-", "--") for name in re.findall(r"(?<![\w-])--[a-z-]+\w", text)}
         assert named <= known, page
