@@ -22,8 +22,8 @@ import numpy as np
 
 from bench import timing
 from ngu import Config
-from ngu.profile.times import Times
-from ngu.run.stored import Stored
+from ngu.analysis.stored import Stored
+from ngu.analysis.times import Times
 from ngu.simulate.cluster import Setup, simulate
 from ngu.simulate.setups import setup_of
 from ngu.train import train
@@ -111,11 +111,15 @@ def on_scripts(root: Path, jobs: int) -> dict[str, Any]:
 
     fitted, results = setup_of(Stored(root / FITTED)), {}
     # A sleeping learner cannot tell its run how many GPUs it stands for.
-    costs = replace(fitted.costs, trained_token_s=fitted.costs.trained_token_s * plans[FITTED][2])
+    speeds = replace(
+        fitted.speeds, trained_token_s=fitted.speeds.trained_token_s * plans[FITTED][2]
+    )
     for name, (scheduler, workers, learners, _) in plans.items():
         results[name] = measured(root / name)
         if scheduler != "static" and "half speed" not in name:  # neither is in the model
-            results[name] |= predicted(replace(fitted, costs=costs), root / name, workers, learners)
+            results[name] |= predicted(
+                replace(fitted, speeds=speeds), root / name, workers, learners
+            )
     return results
 
 
@@ -130,10 +134,10 @@ def on_vllm(root: Path, jobs: int) -> dict[str, Any]:
     settings = {"model": model, "device": DEVICE, "dtype": "float32", "lr": 0, "retry_prob": 0.75}
     settings |= {"vllm_urls": [server.url for server in servers], "prompts_per_batch": 8}
     with contextlib.ExitStack() as stack:
-        for action in (Server.start, Server.wait):
-            for server in servers:
-                stack.callback(server.close)
-                action(server)
+        for server in servers:
+            stack.enter_context(contextlib.closing(server)).start()
+        for server in servers:
+            server.wait()
         for seed in range(3):
             for scheduler in SCHEDULERS[:: -1 if seed % 2 else 1]:
                 out, length = root / f"{scheduler}-{seed}", {"steps": 20, "max_new_tokens": 200}
@@ -153,7 +157,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parts = {"scripted": on_scripts, "vllm": on_vllm}
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("parts", nargs="*", default=list(parts), type=timing.one_of(parts))
     parser.add_argument(
         "--jobs", type=int, default=1, help="scripted runs at once; they mostly sleep"
     )

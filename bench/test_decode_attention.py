@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from bench.cases import assert_near, sizes
 from bench.shapes import config_of
 from bench.timing import graphed
-from ngu.kernels.paged_attention import Context, Part, Scores, paged_attention, tile_rows
+from ngu.kernels.paged_attention import AttentionRule, Context, Part, paged_attention, tile_rows
 from ngu.sampler.embedded import Pace
 
 LAYERS = 4  # each with its own cache, so that no processor cache holds them all
@@ -64,7 +64,7 @@ def test_decode_attention(compare, target, shape, rows, samples, prompt, complet
 
     def ours():
         step = replace(context)  # with nothing worked out yet
-        return [paged_attention(q, cache, step, Scores(size**-0.5)) for cache in caches]
+        return [paged_attention(q, cache, step, AttentionRule(size**-0.5)) for cache in caches]
 
     def sdpa():  # a KV head's queries as one block, which is its fastest form
         return [

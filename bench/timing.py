@@ -1,5 +1,6 @@
 """The shared timer, the hardware's measured limits, and the record of where a result came from."""
 
+import argparse
 import importlib.metadata
 import json
 import os
@@ -8,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def seconds(work: Work, device: torch.device) -> float:
 def command(words: list[str]) -> dict[str, float]:
     """The time and peak memory of a command, which must succeed."""
     started = time.perf_counter()
-    # A small process in between, since a child's peak starts from that of the process that forked it.
+    # A small process in between, since a child's peak starts from its parent's.
     measure = (
         "import os, subprocess as s, sys; p = s.Popen(sys.argv[1:], stdout=s.DEVNULL);"
         "_, status, usage = os.wait4(p.pid, 0); print(usage.ru_maxrss); assert not status"
@@ -47,6 +48,17 @@ def command(words: list[str]) -> dict[str, float]:
         "s": round(time.perf_counter() - started, 2),
         "peak_gb": round(int(peak_kb) * 1024e-9, 2),
     }
+
+
+def one_of(names: Iterable[str]) -> Callable[[str], str]:
+    """For argparse, whose own `choices` refuses a default list before Python 3.12."""
+
+    def name(given: str) -> str:
+        if given not in names:
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(names)}")
+        return given
+
+    return name
 
 
 def graphed(work: Work, device: torch.device) -> Work:

@@ -159,7 +159,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parts = {part.__name__: part for part in (manufactoria, pages, simulate, recording)}
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("parts", nargs="*", default=list(parts), type=timing.one_of(parts))
     parser.add_argument("--results", type=Path, default=timing.RESULTS / "tools.json")
     args = parser.parse_args()
     for name in args.parts:

@@ -26,6 +26,7 @@ from ngu import Config, hardware
 from ngu.engine import load_engine
 from ngu.model.card import read_card
 from ngu.rollout import Round, Sample, Sampling, derive_seed
+from ngu.run.inputs import Objects
 from ngu.run.startup import open_run
 from ngu.train import Loop
 from ngu.workers.channel import Channel
@@ -184,7 +185,7 @@ def driver(model: str, folder: Path) -> dict[str, Any]:
     sizes = {"prompts_per_batch": 512, "max_new_tokens": LENGTH, "steps": 11, "eval_every": 0}
     with scripted.servers(WORKERS, None, serve_at_once) as urls, scripted.weightless():
         config = Config(model, out=str(folder / "run"), sampler="vllm", vllm_urls=urls, **sizes)
-        with open_run(config, rows, first_is_right, None) as run:
+        with open_run(config, Objects(rows, first_is_right, None)) as run:
             with run.sampler.aside(Sampling(1.0)):
                 alone = [drive(run.sampler, config.prompts_per_batch) for _ in range(5)]
             Loop(run).train()

@@ -28,7 +28,7 @@ PROGRAMS = 528  # four for each SM of an H100
 
 
 @dataclass(frozen=True)
-class Scores:
+class AttentionRule:
     """How one layer turns dot products into attention scores."""
 
     scale: float
@@ -96,7 +96,9 @@ def _dense_batches(context: Context) -> list[_Batch]:
     return batches
 
 
-def paged_attention_torch(q: Tensor, cache: Tensor, context: Context, scores: Scores) -> Tensor:
+def paged_attention_torch(
+    q: Tensor, cache: Tensor, context: Context, scores: AttentionRule
+) -> Tensor:
     kv_heads, size = len(cache) // 2, q.shape[2]
     q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [K, B, G, D]
     pages = cache.view(-1, context.page_size * size)
@@ -232,12 +234,14 @@ def _splits(part: Part, rows: int, kv_heads: int) -> int:
     return max(min(PROGRAMS // (tiles * kv_heads), part.longest // 128, 16), 1)
 
 
-def _tuning(block_m: int, block_d: int, element_bytes: int) -> dict[str, int]:
+def _tuning(block_d: int, element_bytes: int) -> dict[str, int]:
     block_n = min(max(16384 // (block_d * element_bytes), 16), 64)
     return {"BLOCK_N": block_n, "BLOCK_D": block_d, "num_warps": 4, "num_stages": 3}
 
 
-def paged_attention_triton(q: Tensor, cache: Tensor, context: Context, scores: Scores) -> Tensor:
+def paged_attention_triton(
+    q: Tensor, cache: Tensor, context: Context, scores: AttentionRule
+) -> Tensor:
     q = q.contiguous()
     rows, heads, size = q.shape
     kv_heads = len(cache) // 2
@@ -255,7 +259,7 @@ def paged_attention_triton(q: Tensor, cache: Tensor, context: Context, scores: S
             *(None if index else context.completion.lengths, outs, masses),
             *(index * splits[0], pieces, cache.stride(0), scores.scale, scores.cap, scores.window),
             *(kv_heads, group, size, context.page_size, block_m),
-            **_tuning(block_m, block_d, q.element_size()),
+            **_tuning(block_d, q.element_size()),
         )
     merged = torch.empty_like(q)
     block_p = triton.next_power_of_2(pieces)

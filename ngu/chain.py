@@ -73,7 +73,7 @@ def judge(
     if len(scored) < 2:
         return Verdict(otherwise, "void", chain)
 
-    young = [s for s in chain.history if not 0 <= config.max_age < version - s.version]
+    young = [s for s in chain.history if version - s.version <= config.oldest]
     chain = replace(
         chain,
         count=chain.count + len(scored),

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-from ngu.config import Config, read_arms, read_settings
+from ngu.config import Config
 from ngu.errors import Interrupted, NguError
-from ngu.report.__main__ import report
 from ngu.run import cli
-from ngu.run.folder import DIFFICULTY, checkpoints
+from ngu.run.folder import DIFFICULTY, checkpoints, is_run
+from ngu.settings import read_arms, read_settings
 
 DONE = "done"  # in a run folder: the settings that ran to their end
 
@@ -57,6 +57,8 @@ def main(args: Sequence[str]) -> None:
             words.append(f"--init-from={checkpoints(given.out / after / folder.name)[-1]}")
         _train(launcher, words, folder, configs[arm])
     if not config.dry_run:
+        from ngu.report.page import report
+
         report([given.out / arm for arm in arms], given.out / "report.html")
 
 
@@ -80,7 +82,7 @@ def _train(launcher: list[str], words: list[str], folder: Path, config: Config) 
     done = folder / DONE
     if done.exists() and done.read_text("utf-8") == config.to_toml():
         return
-    resume = ["--resume"] * (folder / "config.toml").exists()
+    resume = ["--resume"] * is_run(folder)
     command = [*launcher, "-m", "ngu.train", *words, f"--out={folder}", *resume]
     print(shlex.join(command), flush=True)
     try:

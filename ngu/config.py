@@ -1,10 +1,8 @@
 """Every setting of a run. This one dataclass is the command line, its help and `config.toml`."""
 
 import dataclasses
-import difflib
 import json
 import math
-import tomllib
 import types
 import typing
 from dataclasses import dataclass
@@ -13,7 +11,6 @@ from typing import Any, Literal
 
 from ngu.errors import NguError
 
-PRESETS = Path(__file__).parent / "presets"
 WORKER_ROWS = 512  # sequences
 
 
@@ -236,9 +233,22 @@ class Config:
         return max(self.staleness, 1) * self.prompts_per_batch
 
     @property
+    def oldest(self) -> float:
+        """T, the highest age that is trained on."""
+        return math.inf if self.max_age < 0 else self.max_age
+
+    @property
     def worker_rounds(self) -> int:
         """The most rounds that one vLLM worker is given at a time."""
         return -(-WORKER_ROWS // self.samples_per_round)
+
+    @property
+    def evaluation_temperature(self) -> float:
+        return self.eval_temperature or self.temperature
+
+    @property
+    def hold_out_seed(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
 
     def to_toml(self) -> str:
         """Every setting of the run. TOML has no null, so unset ones appear as comments."""
@@ -278,43 +288,6 @@ _POSITIVE = [
 def flag(name: str) -> str:
     """A setting's name on the command line."""
     return "--" + name.replace("_", "-")
-
-
-def read_settings(source: str | Path, arm: str | None = None) -> dict[str, Any]:
-    """The settings in a TOML file or a preset, and in one of its arms, as keywords for `Config`.
-
-    An arm may also have `after`, the arm whose last checkpoint it starts from.
-    """
-    settings, arms = _read_toml(source)
-    if arm is not None and arm not in arms:
-        raise NguError(f"{source} has no arm {arm}. Its arms: {', '.join(arms) or 'none'}")
-    settings |= arms[arm] if arm is not None else {}
-    settings = {name.replace("-", "_"): value for name, value in settings.items()}
-    known = [field.name for field in dataclasses.fields(Config)]
-    for name in settings.keys() - known - ({"after"} if arm else set()):
-        hint = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
-        raise NguError(f"{source} has an unknown setting, {name}{hint}")
-    return settings
-
-
-def read_arms(source: str | Path) -> list[str]:
-    return list(_read_toml(source)[1])
-
-
-def _read_toml(source: str | Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    presets = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
-    try:
-        settings = tomllib.loads(presets.get(str(source), Path(source)).read_text("utf-8-sig"))
-    except OSError as error:
-        raise NguError(
-            f"cannot read the settings in {source}: {error.strerror}. Presets: {', '.join(presets)}"
-        ) from error
-    except ValueError as error:
-        raise NguError(f"{source} is not valid TOML: {error}") from error
-    arms = settings.pop("arms", {})
-    are_tables = isinstance(arms, dict) and all(isinstance(arm, dict) for arm in arms.values())
-    _require(are_tables, f"each arm in {source} must be a table, as in [arms.NAME]")
-    return settings, arms
 
 
 def unchecked(settings: dict[str, Any]) -> Config:

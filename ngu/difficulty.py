@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from ngu.errors import NguError
 
@@ -78,6 +79,16 @@ class Difficulty:
             return []
         ends = {0: "hard", len(outcome.passes): "easy"}
         return [ends.get(passed, "medium") for passed in outcome.tests]
+
+
+def parts(evaluation: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """An evaluation's scores by bucket, by bucket of tests and in all, each with its `size`."""
+    buckets = {'"all"' if n == "all" else n: part for n, part in evaluation["buckets"].items()}
+    tests = {f"{name} tests": part for name, part in evaluation.get("tests", {}).items()}
+    return {
+        name: part | {"size": part["problems" if "problems" in part else "tests"]}
+        for name, part in (buckets | tests | {"all": evaluation}).items()
+    }
 
 
 def _quartiles(outcomes: Sequence[Outcome]) -> dict[str, str]:

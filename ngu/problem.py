@@ -1,5 +1,6 @@
 """One row of data, as the loop, the sampler and the rewards see it."""
 
+import ast
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ class Problem:
     tokens: Sequence[int]  # the rendered prompt
     answer: Any  # the gold answer, or None where the data has none
     columns: Mapping[str, Any]  # the row's other columns, under their own names
-    bucket: str | None = None  # evaluations report each bucket apart
+    label: str | None = None  # from the bucket column; evaluations report each value apart
 
     @cached_property
     def key(self) -> str:
@@ -36,3 +37,13 @@ def question(prompt: str | Messages) -> str:
 
 def text_of(completion: str | Messages) -> str:
     return completion if isinstance(completion, str) else completion[-1].get("content") or ""
+
+
+def structure(text: str) -> Any:
+    """The list or dict that a CSV cell spells as JSON or, as pandas does, as Python."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return text

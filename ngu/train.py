@@ -39,8 +39,9 @@ from ngu.problem import Problem
 from ngu.rewards import Scores
 from ngu.rollout import SEED_BITS, Round, Sample, derive_seed
 from ngu.run import cli
+from ngu.run.inputs import Objects, dry_run
 from ngu.run.run import Run
-from ngu.run.startup import dry_run, open_run
+from ngu.run.startup import open_run
 from ngu.state import State
 from ngu.tally import Tally
 
@@ -57,10 +58,11 @@ def train(
 
     The other arguments take the place of `config.data`, `config.reward` and `config.eval_data`.
     """
+    objects = Objects(dataset, reward_funcs, eval_dataset)
     if config.dry_run:
-        dry_run(config, dataset, reward_funcs, eval_dataset)
+        dry_run(config, objects)
         return None
-    with open_run(config, dataset, reward_funcs, eval_dataset) as run:
+    with open_run(config, objects) as run:
         return Loop(run).train() if run else None
 
 
@@ -79,16 +81,16 @@ class Loop:
         self.queue = PromptQueue(self.config.outstanding_rounds)
         self.scores: dict[Round, Future[Scores]] = {}
         # Each live chain's problem is kept, since reading one tokenises it.
-        self.problems = {number: self.draw_problem(number) for number in self.state.chains}
+        self.problems = {chain_id: self.draw_problem(chain_id) for chain_id in self.state.chains}
         self.step: Future[dict[str, float]] | None = None  # on the first of `state.closed`
 
         # A resumed run has rounds at every stage. Put each back where it was.
         for _, round_ in self.state.scoring:
             self.score(round_)
         begun = {round_.chain for round_ in (*self.scores, *self.sampler.rounds)}
-        for number, chain in self.state.chains.items():
-            if number not in begun:
-                self.request(number, chain)
+        for chain_id, chain in self.state.chains.items():
+            if chain_id not in begun:
+                self.request(chain_id, chain)
 
     def train(self) -> Path:
         config, state = self.config, self.state
@@ -129,15 +131,18 @@ class Loop:
             self.generate()
             return
 
-        # Each consumed round is replaced by one request, so S x N stay outstanding. A synchronous
-        # batch instead runs its N chains to their ends, under one set of weights.
-        synchronous = config.staleness == 0
+        # Each consumed round is replaced by one request, so S x N stay outstanding.
         chain_ended = self.consume()
-        if chain_ended and not synchronous:
+        if chain_ended and config.staleness > 0:
             self.start_chain()
-        if not state.chains if synchronous else state.batch.is_full(config):
+        if self.is_batch_complete():
             self.close_batch()
         self.stop_if_barren()
+
+    def is_batch_complete(self) -> bool:
+        if self.config.staleness == 0:  # its N chains run to their ends, under one set of weights
+            return not self.state.chains
+        return self.state.batch.is_full(self.config)
 
     def close_batch(self) -> None:
         """Chains, and rounds in flight, outlive their batch."""
@@ -149,20 +154,20 @@ class Loop:
             state.batch = Batch(tally=state.batch.tally)
 
     def start_chain(self) -> None:
-        number = self.state.next_chain
-        self.problems[number] = self.draw_problem(number)
-        self.request(number, Chain())
+        chain_id = self.state.next_chain
+        self.problems[chain_id] = self.draw_problem(chain_id)
+        self.request(chain_id, Chain())
         self.state.next_chain += 1
 
-    def request(self, number: int, chain: Chain[Sample]) -> None:
+    def request(self, chain_id: int, chain: Chain[Sample]) -> None:
         """Ask for a chain's next round. A retry goes to the back of the queue like any other."""
-        self.state.chains[number] = chain
-        self.queue.put(number, chain.rounds, self.state.version)
+        self.state.chains[chain_id] = chain
+        self.queue.put(chain_id, chain.rounds, self.state.version)
 
-    def draw_problem(self, chain: int) -> Problem:
+    def draw_problem(self, chain_id: int) -> Problem:
         """Chains are numbered through the whole run, and the data is reshuffled each epoch."""
         data = self.run.data.train
-        epoch, place = divmod(chain, len(data))
+        epoch, place = divmod(chain_id, len(data))
         return data[shuffled(self.config.seed, epoch, len(data))[place]]
 
     def next_round(self) -> Round | None:
@@ -191,7 +196,7 @@ class Loop:
         self.scores[round_] = self.run.score(self.problems[round_.chain], round_)
 
     def is_time_to_judge(self) -> bool:
-        """Rounds are judged in the order that they finished, a fixed number of turns later.
+        """Rounds are judged in the order that they finished, a fixed chain_id of turns later.
 
         Scoring thus overlaps decoding, yet a slow reward changes no result.
         """
@@ -210,15 +215,8 @@ class Loop:
         state.scoring.popleft()
         del self.scores[round_]
 
-        # A failed reward says nothing of the samples, so it voids the round instead of scoring 0.
         lag = state.target - round_.version
-        is_void = scores.error is not None or (config.max_lag is not None and lag > config.max_lag)
-        rewards = [None] * len(round_.samples) if is_void else scores.rewards
-        coin = derive_seed(config.seed, round_.chain, round_.number, "coin") / 2**SEED_BITS
-        chain = state.chains.pop(round_.chain)
-        verdict = judge(
-            config, chain, round_.samples, rewards, round_.version, coin, state.failed_share
-        )
+        verdict = self.judge(round_, scores, lag)
         state.failed_share = recent_failures(state.failed_share, verdict)
 
         state.batch.add(config, round_, verdict)
@@ -229,11 +227,21 @@ class Loop:
         del self.problems[round_.chain]
         return True
 
+    def judge(self, round_: Round, scores: Scores, lag: int) -> Verdict[Sample]:
+        """A failed reward says nothing of the samples: it voids the round instead of scoring 0."""
+        config, chain = self.config, self.state.chains.pop(round_.chain)
+        is_late = config.max_lag is not None and lag > config.max_lag
+        rewards = scores.rewards
+        if is_late or scores.error is not None:
+            rewards = [None] * len(round_.samples)
+        coin = derive_seed(config.seed, round_.chain, round_.number, "coin") / 2**SEED_BITS
+        failed_share = self.state.failed_share  # from which `--retry-prob auto` takes its p
+        return judge(config, chain, round_.samples, rewards, round_.version, coin, failed_share)
+
     def account(self, round_: Round, scores: Scores, verdict: Verdict[Sample], lag: int) -> None:
         state, problem = self.state, self.problems[round_.chain]
         state.batch.tally.add(round_, scores, verdict, lag)
-        difficulty = self.run.difficulty
-        if bucket := difficulty.quartiles.get(problem.key) if difficulty else problem.bucket:
+        if bucket := self.bucket_of(problem):
             state.batch.tally.add_to(bucket, round_, verdict)
         if verdict.group:
             state.since_group = Tally()
@@ -242,6 +250,12 @@ class Loop:
         self.record.round(problem, round_, scores, verdict)
         if state.batch.tally.rounds == 1:  # one round a step, for people to read
             self.record.completions(problem, self.run.texts(round_), scores)
+
+    def bucket_of(self, problem: Problem) -> str | None:
+        """Batches' composition is logged by difficulty, or else by the data's own labels."""
+        if self.run.difficulty:
+            return self.run.difficulty.quartiles.get(problem.key)
+        return problem.label
 
     def stop_if_barren(self) -> None:
         """Refill would otherwise spin for ever on data that is all solved, or all hopeless."""

@@ -49,6 +49,7 @@ class Lab:
             "prompts_per_batch": 4,
             "max_new_tokens": 8,
             "steps": 4,
+            "retry_prob": 0.75,
             "lr": 1e-3,
             "reward_workers": 1,
             "eval_every": 0,

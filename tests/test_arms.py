@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from ngu import Config, NguError, compare
 from ngu.chain import Chain, advantages, judge
-from ngu.config import read_arms
 from ngu.run.cli import parse
+from ngu.settings import read_arms
 from ngu.train import train
 from tests import scripted, tiny
 from tests.audit import audit

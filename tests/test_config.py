@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ngu.config import Config, flag, read_settings
+from ngu.config import Config, flag
 from ngu.errors import NguError
 from ngu.run.cli import parse
+from ngu.settings import read_settings
 
 
 def test_the_quickstarts_values_never_reach_a_users_own_model_or_data():
@@ -20,7 +21,7 @@ def test_the_quickstarts_values_never_reach_a_users_own_model_or_data():
     assert parse(["--seed", "3"]) == replace(parse([]), seed=3)
     assert parse(["--data=x.csv"]) == Config(data="x.csv")
     c = parse(["--model", "m"])
-    assert (c.prompts_per_batch, c.samples_per_round, c.retry_prob, c.max_age) == (16, 4, 0.75, 4)
+    assert (c.prompts_per_batch, c.samples_per_round, c.retry_prob, c.max_age) == (16, 4, "auto", 4)
     assert (c.staleness, c.refill, c.lr, c.kl, c.max_new_tokens) == (1, True, 1e-6, 0, 1024)
 
 

@@ -16,7 +16,8 @@ TRAIN = """
 import sys
 from pathlib import Path
 
-from ngu.config import Config, read_settings
+from ngu.config import Config
+from ngu.settings import read_settings
 from ngu.train import train
 
 def has_an_a(completions, **_):

@@ -2,6 +2,7 @@
 
     python -m bench.study [PART ...] [--out FOLDER] [--jobs N]
 
+The parts are main, variants, auto, differences and smollm2.
 It makes only the runs that FOLDER/runs.jsonl lacks, so it can be stopped and started again.
 """
 
@@ -61,14 +62,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(plan.PARTS)} (default: all)")
+    parser.add_argument(
+        "parts", nargs="*", default=list(plan.PARTS), type=timing.one_of(plan.PARTS)
+    )
     parser.add_argument("--out", type=Path, default=timing.RESULTS / "study")
     parser.add_argument("--models", type=Path, default=Path("runs/study-models"))
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     args = parser.parse_args()
-    if unknown := set(args.parts) - plan.PARTS.keys():
-        parser.error(f"no such part: {', '.join(unknown)}")
-    cells = [cell for part in args.parts or plan.PARTS for cell in plan.PARTS[part]]
+    cells = [cell for part in args.parts for cell in plan.PARTS[part]]
 
     args.out.mkdir(parents=True, exist_ok=True)
     ledger, spawn = Ledger(args.out / "runs.jsonl"), multiprocessing.get_context("spawn")

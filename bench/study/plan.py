@@ -48,9 +48,11 @@ def tune(fetch: Fetch, task: str, regime: str, arm: str) -> tuple[float, float]:
     if task == "smollm2":
         return max(merits(SMOLLM2_RATES))
     place = RATES.index(5e-4)
-    while (best := max(merits(RATES[max(place - 1, 0) : place + 2])))[1] != RATES[place]:
-        place = RATES.index(best[1])
-    return best
+    while True:
+        best_merit, best_rate = max(merits(RATES[max(place - 1, 0) : place + 2]))
+        if best_rate == RATES[place]:
+            return best_merit, best_rate
+        place = RATES.index(best_rate)
 
 
 def scored_set(regime: str) -> str:

@@ -9,8 +9,8 @@ from bench.study.arms import MAIN, VARIANTS
 from bench.study.ledger import Result, score, trial_of
 from bench.study.plan import AUTO, REGIMES, SMOLLM2_NGU, scored_set
 from bench.study.testbed import BUCKETS
+from ngu.analysis.intervals import interval, shown
 from ngu.pages import plots
-from ngu.report.intervals import interval, shown
 
 Runs = dict[str, list[Result]]  # by arm
 Study = dict[tuple[str, str], Runs]  # by task and regime

@@ -20,6 +20,7 @@ from bench.study.plan import SEEDS
 from ngu import Config
 from ngu.data import arithmetic
 from ngu.evaluate import evaluate
+from ngu.run.inputs import Objects
 from ngu.run.run import Run
 from ngu.run.startup import open_run
 from ngu.train import Loop, shuffled
@@ -33,18 +34,18 @@ SMOL_SCORED = 64  # trained-on prompts, and as many unseen ones
 SMOL_STEP = 4  # every arm gets this far, and is scored there too
 
 
-class ScoredLoop(Loop):
+class EvaluatedLoop(Loop):
     """Changes only when and how the run is evaluated."""
 
     def __init__(self, run: Run, is_mark: Callable[[Loop], bool], score: Callable[[], Scores]):
         super().__init__(run)
-        self.is_mark, self.score_model = is_mark, score
+        self.is_mark, self.examine = is_mark, score
         self.curve: dict[str, list[float]] = defaultdict(list)
 
     def evaluate_if_due(self) -> None:
         if self.is_mark(self) or self.is_over():
             place = {"tokens": self.state.sampled_tokens, "steps": self.state.version}
-            for name, value in (place | self.score_model()).items():
+            for name, value in (place | self.examine()).items():
                 self.curve[name].append(round(value, 4))
 
 
@@ -84,8 +85,8 @@ def _train_tiny(trial: Trial, models: Path, settings: dict[str, Any]) -> dict[st
         done = len(loop.curve["tokens"])
         return loop.state.sampled_tokens >= done * settings["max_sampled_tokens"] / MARKS
 
-    with open_run(config, rows, None, None) as run:
-        loop = ScoredLoop(run, is_mark, lambda: examiner(run.learner.model.original))
+    with open_run(config, Objects(rows)) as run:
+        loop = EvaluatedLoop(run, is_mark, lambda: examiner(run.learner.model.original))
         loop.train()
     return loop.curve
 
@@ -109,8 +110,8 @@ def _train_smollm2(trial: Trial, _: Path, settings: dict[str, Any]) -> dict[str,
             scores[f"{name} all"] = fmean(scores[f"{name} {row['rung']}"] for row in part)
         return scores
 
-    with open_run(config, rows, None, scored) as run:
-        loop = ScoredLoop(run, lambda loop: loop.state.version in marks, score)
+    with open_run(config, Objects(rows, None, scored)) as run:
+        loop = EvaluatedLoop(run, lambda loop: loop.state.version in marks, score)
         loop.train()
     return loop.curve
 

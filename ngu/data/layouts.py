@@ -1,7 +1,5 @@
 """Which columns hold the prompt, the gold answer and the bucket, and what their values mean."""
 
-import ast
-import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +11,7 @@ from ngu.config import Config, flag
 from ngu.data.golds import as_text, bare_gold, has_decimal_commas
 from ngu.data.table import Row, Table
 from ngu.errors import NguError
-from ngu.problem import Messages
+from ngu.problem import Messages, structure
 
 # In order of preference: a `solution` is the gold only where nothing barer stands beside it.
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "query")
@@ -145,16 +143,6 @@ def _get(row: Row, field: Field | None) -> Any:
         value = structure(value) if isinstance(value, str) else value
         value = value.get(key) if isinstance(value, dict) else None
     return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def structure(text: str) -> Any:
-    """The list or dict that a CSV cell spells as JSON or, as pandas does, as Python."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return text
 
 
 def _message(message: Any) -> dict[str, Any]:

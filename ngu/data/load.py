@@ -64,8 +64,7 @@ def load_data(
         train = read(source, evaluation=False)
         held = train[:0]
     elif eval_source is None:
-        seed = config.seed if config.split_seed is None else config.split_seed
-        train, held, note = hold_out(read(source, evaluation=False), seed)
+        train, held, note = hold_out(read(source, evaluation=False), config.hold_out_seed)
         notes.append(note)
     else:
         train, held = read(source, evaluation=False), read(eval_source, evaluation=True)

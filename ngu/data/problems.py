@@ -49,7 +49,7 @@ class Problems(Sequence[Problem]):
             tokens=self.renderer.tokens([self.renderer.text(prompt)])[0],
             answer=layout.answer_of(row),
             columns={name: row.get(layout.columns.get(name, "")) for name in self.column_names},
-            bucket=layout.bucket_of(row),
+            label=layout.bucket_of(row),
         )
 
     def select(self, which: Any) -> "Problems":

@@ -11,9 +11,12 @@ from typing import Any
 
 from ngu.config import Config
 from ngu.errors import NguError
+from ngu.evaluate import evaluate
 from ngu.run import cli
+from ngu.run.difficulty_file import shared_difficulty
 from ngu.run.display import Display
-from ngu.run.folder import checkpoints, is_checkpoint, replace_text
+from ngu.run.folder import check_target, checkpoints, is_checkpoint, is_run, replace_text
+from ngu.run.startup import open_rig
 
 SAMPLES = 32
 MORE = (
@@ -47,8 +50,8 @@ def main(args: Sequence[str]) -> None:
     add("--difficulty", metavar="FILE", help="buckets to use. If missing, it is measured first")
     add("--out", type=Path, metavar="FILE", help="also write the scores as JSON")
     given, rest = parser.parse_known_args(args)
-    if given.out and (given.out.is_dir() or not given.out.parent.is_dir()):
-        raise NguError(f"--out {given.out} must be a file in a folder that exists")
+    if given.out:
+        check_target(given.out)
 
     checkpoint, settings = _find(given.weights)
     if given.data:
@@ -76,7 +79,7 @@ def main(args: Sequence[str]) -> None:
 def _find(weights: str) -> tuple[Path | None, dict[str, Any]]:
     """The checkpoint that `weights` stands for, if any, and the settings that it brings."""
     path = Path(weights)
-    if (path / "config.toml").exists():
+    if is_run(path):
         if not checkpoints(path):
             raise NguError(f"the run {path} has no checkpoint yet")
         path = checkpoints(path)[-1]
@@ -86,10 +89,6 @@ def _find(weights: str) -> tuple[Path | None, dict[str, Any]]:
 def evaluate_weights(
     config: Config, checkpoint: Path | None, reads_training_data: bool
 ) -> dict[str, Any]:
-    from ngu.evaluate.measure import evaluate
-    from ngu.evaluate.shared import shared_difficulty
-    from ngu.run.startup import open_rig
-
     weights = str(checkpoint or config.model)
     with ExitStack() as stack:
         display = stack.enter_context(Display())
@@ -99,7 +98,7 @@ def evaluate_weights(
             rig.difficulty = shared_difficulty(rig, checkpoint, with_training=False)
         result = evaluate(rig)
         display.scores(result)
-    temperature = config.eval_temperature or config.temperature
+    temperature = config.evaluation_temperature
     return {"weights": weights, "temperature": temperature, "top_p": config.eval_top_p, **result}
 
 

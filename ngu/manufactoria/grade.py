@@ -8,7 +8,7 @@ from typing import Any
 
 from ngu.errors import NguError
 from ngu.manufactoria.machine import ParseError, Program, parse
-from ngu.problem import Messages, text_of
+from ngu.problem import Messages, structure, text_of
 
 FENCE = "```"
 PATTERN_MARKS = frozenset(".+*?|()")
@@ -71,8 +71,6 @@ def read_cases(tests: Any) -> list[Case]:
     if isinstance(tests, list | tuple) and len(tests) == 1 and isinstance(tests[0], str):
         tests = tests[0]
     if isinstance(tests, str):
-        from ngu.data.layouts import structure
-
         tests = structure(tests)
     if not isinstance(tests, list | tuple) or not tests:
         raise NguError(f"its ground truth must be a list of tests, not {reprlib.repr(tests)}")

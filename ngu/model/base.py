@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from ngu.kernels.loss import Head
-from ngu.kernels.paged_attention import Scores
+from ngu.kernels.paged_attention import AttentionRule
 
 
 class Attention(Protocol):
@@ -19,7 +19,7 @@ class Attention(Protocol):
     def destination(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The next layer's cache [slots, 2 K, D] and each token's slot, if there is a cache."""
 
-    def __call__(self, q: Tensor, kv: Tensor, scores: Scores) -> Tensor:
+    def __call__(self, q: Tensor, kv: Tensor, scores: AttentionRule) -> Tensor:
         """q [T, Q, D] -> [T, Q, D]. `kv` is the cache, or else these tokens' [T, 2 K, D]."""
 
 

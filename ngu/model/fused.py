@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ngu.kernels.loss import Head
 from ngu.kernels.matmul import accumulate, project
 from ngu.kernels.norm import add_norm
-from ngu.kernels.paged_attention import Scores
+from ngu.kernels.paged_attention import AttentionRule
 from ngu.kernels.rope import rope
 from ngu.kernels.swiglu import swiglu
 from ngu.model.base import Attention, Model, gradient_of, point_at
@@ -63,7 +63,7 @@ class Layer(nn.Module):
         self.gate_up = Linear(mlp.gate_proj, mlp.up_proj)
         self.down = Linear(mlp.down_proj)
         windowed = config if config.model_type == "mistral" else a
-        self.scores = Scores(a.scaling, getattr(windowed, "sliding_window", None))
+        self.scores = AttentionRule(a.scaling, getattr(windowed, "sliding_window", None))
         self.kv_heads, self.size = config.num_key_value_heads, a.head_dim
         self.eps = config.rms_norm_eps
 

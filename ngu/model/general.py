@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ngu.kernels.loss import Head
-from ngu.kernels.paged_attention import Scores
+from ngu.kernels.paged_attention import AttentionRule
 from ngu.kernels.softmax import to_logits_torch
 from ngu.model.base import Attention, Model
 
@@ -127,6 +127,6 @@ def _attend(
     if cache is not None:
         cache[slots] = kv.to(cache.dtype)
         kv = cache
-    scores = Scores(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap)
+    scores = AttentionRule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap)
     out = attention(query[0].transpose(0, 1).to(kv.dtype).contiguous(), kv, scores)
     return out[None, ..., :size].to(value.dtype).contiguous(), None

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ngu.config import Config
 from ngu.errors import NguError
-from ngu.kernels.paged_attention import Scores
+from ngu.kernels.paged_attention import AttentionRule
 from ngu.kernels.softmax import to_logits_torch
 from ngu.model.base import Model, Shape, point_at
 from ngu.model.card import read_generation, savable
@@ -204,6 +204,6 @@ class _Probe(Tree):
                 "and completion. Lower --max-new-tokens"
             )
 
-    def __call__(self, q: Tensor, kv: Tensor, scores: Scores) -> Tensor:
+    def __call__(self, q: Tensor, kv: Tensor, scores: AttentionRule) -> Tensor:
         self.shapes.append((q.shape[1], kv.shape[1] // 2, q.shape[2], scores.cap))
         return super().__call__(q, kv, scores)

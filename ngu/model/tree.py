@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ngu.hardware import upload
 from ngu.kernels.dispatch import lean
-from ngu.kernels.paged_attention import Scores
+from ngu.kernels.paged_attention import AttentionRule
 from ngu.kernels.softmax import to_logits_torch
 
 
@@ -58,12 +58,12 @@ class Tree:
     def destination(self) -> tuple[None, None]:
         return None, None
 
-    def __call__(self, q: Tensor, kv: Tensor, scores: Scores) -> Tensor:
+    def __call__(self, q: Tensor, kv: Tensor, scores: AttentionRule) -> Tensor:
         if kernel_name(q.device, q.dtype, q.shape[2], scores.cap) == "masked":
             return self.masked(q, kv, scores)
         return self.varlen(q, kv, scores)
 
-    def varlen(self, q: Tensor, kv: Tensor, scores: Scores) -> Tensor:
+    def varlen(self, q: Tensor, kv: Tensor, scores: AttentionRule) -> Tensor:
         """One flash-attention call: each sequence's added tokens against its whole path.
 
         Attending to the prefix apart and merging by log-sum-exp would spare the gather, but torch
@@ -86,7 +86,7 @@ class Tree:
             max(keys),
         )
 
-    def masked(self, q: Tensor, kv: Tensor, scores: Scores) -> Tensor:
+    def masked(self, q: Tensor, kv: Tensor, scores: AttentionRule) -> Tensor:
         """Blocks of queries, each against just the keys that some query in it sees."""
         if scores.window not in self._masks:
             self._masks[scores.window] = self._blocks(scores.window, q.dtype)
@@ -158,7 +158,7 @@ def _varlen_kernel() -> Callable[..., Tensor]:
     return lambda *args, **kwargs: varlen(*args[:-1], scale=args[-1], **kwargs)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scores: Scores) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scores: AttentionRule) -> Tensor:
     if scores.cap is None:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scores.scale, enable_gqa=True)
     dots = q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT

@@ -41,22 +41,13 @@ class Section:
     excerpts: Sequence[Excerpt] = ()
 
 
-def check_target(path: Path) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise NguError(f"cannot write {path}: it must be a file in a folder that exists")
-
-
 def write_page(path: Path, title: str, lead: str, sections: Sequence[Section]) -> None:
     def shown(value: object) -> object:
         return printable(value) if isinstance(value, str) and type(value) is not Markup else value
 
     environment = jinja2.Environment(autoescape=True, finalize=shown, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text())
-    write(path, template.render(title=title, lead=lead, sections=sections))
-
-
-def write(path: Path, text: str) -> None:
     try:
-        replace_text(path, text)
+        replace_text(path, template.render(title=title, lead=lead, sections=sections))
     except OSError as error:
         raise NguError(f"cannot write {path}: {error.strerror}") from error

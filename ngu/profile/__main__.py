@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ngu.run import cli
 from ngu.run.display import Display
+from ngu.run.folder import check_target
 
 
 def main(args: Sequence[str]) -> None:
@@ -15,14 +16,14 @@ def main(args: Sequence[str]) -> None:
     parser.add_argument("--trace", type=Path, help="the Perfetto trace (default: beside the page)")
     given = parser.parse_args(args)
 
+    from ngu.analysis.stored import Stored
+    from ngu.analysis.times import Times
     from ngu.pages import plots
-    from ngu.pages.page import check_target, write_page
+    from ngu.pages.page import write_page
     from ngu.profile import sections
     from ngu.profile.advice import bottleneck
-    from ngu.profile.times import Times
     from ngu.profile.tokens import fates
     from ngu.profile.trace import write_trace
-    from ngu.run.stored import Stored
 
     run, page = Stored(given.run), given.out or given.run / "profile.html"
     check_target(page)

@@ -1,6 +1,6 @@
 """The bottleneck in a sentence, and the setting to change."""
 
-from ngu.profile.times import Times
+from ngu.analysis.times import Times
 
 NOTABLE = 0.15  # of the time
 WASTEFUL = 0.5  # of the tokens

@@ -5,11 +5,11 @@ from collections import defaultdict
 import numpy as np
 from matplotlib.colors import to_rgb
 
+from ngu.analysis.spans import depth
+from ngu.analysis.times import Times, WorkerTime
 from ngu.pages import plots
 from ngu.pages.page import Section, Table
 from ngu.profile import tokens
-from ngu.profile.times import Times
-from ngu.run.spans import depth
 
 ROUND_COLOURS = ("#9ecae1", "#fdd870", "#f69336", "#d7301f", "#67001f")
 TRACK_COLOURS = {"step": "#009e73", "sync": "#7b4fd0", "evaluation or saving": "#777777"}
@@ -20,27 +20,10 @@ GPU_FIGURES = {"utilisation": "Utilisation", "memory_gb": "Memory, GB", "power_w
 
 
 def timeline(times: Times) -> Section:
-    """Each strip is an image, so that a million rounds cost no more to draw than a hundred."""
-    workers, edges = times.workers[:MOST_STRIPS], np.linspace(0, times.last_s, PIXELS + 1)
-    classes, height = tokens.round_class(times.run.rounds["round"]), max(240 // len(workers), 10)
-    depths = np.array(
-        [
-            [depth(times.generating[w.places[classes[w.places] <= c]], edges) for c in range(5)]
-            for w in workers
-        ]
-    )  # [workers, classes so far, PIXELS]
-    most = max(depths.max(), 1e-9)
-    levels = most * (np.arange(height)[::-1, None] + 0.5) / (height - 1)
-    palette = np.array([*map(to_rgb, ROUND_COLOURS), (1, 1, 1)])
-    strips = palette[(levels > depths[:, :, None]).sum(1)]  # [workers, height, PIXELS, 3]
-    learner = np.ones((height, PIXELS, 3))
-    tracks = times.learning, times.sync, np.concatenate([times.evaluation, times.saving])
-    for stretches, colour in zip(tracks, TRACK_COLOURS.values(), strict=True):
-        learner[height // 2 :] -= depth(stretches, edges)[:, None] * (1 - np.array(to_rgb(colour)))
-
+    workers = times.workers[:MOST_STRIPS]
+    image, most = _strips(times, workers, height := max(240 // len(workers), 10))
     rows = len(workers) + 1
     figure, [panel] = plots.panels([""], "seconds", size=(11.3, 1 + rows * height / 80))
-    image = (255 * np.concatenate([*strips, learner]).clip(0, 1)).astype(np.uint8)
     panel.imshow(image, aspect="auto", interpolation="none", extent=(0, times.last_s, rows, 0))
     labels = [*(str(worker.number) for worker in workers), "learner"]
     panel.set_yticks(np.arange(rows) + 0.75, labels, fontsize=9 if rows < 20 else 7)
@@ -163,3 +146,24 @@ def gpus(times: Times) -> Section:
 def _spread(name: str, values: np.ndarray, last: str) -> tuple[str, ...]:
     points = np.quantile(values, [0.5, 0.95, 1]) if len(values) else [0, 0, 0]
     return name, *(f"{point:.3g}" for point in points), last
+
+
+def _strips(times: Times, workers: list[WorkerTime], height: int) -> tuple[np.ndarray, float]:
+    """An image, so that a million rounds cost no more to draw than a hundred; and its top depth."""
+    edges = np.linspace(0, times.last_s, PIXELS + 1)
+    classes = tokens.round_class(times.run.rounds["round"])
+    depths = np.array(
+        [
+            [depth(times.generating[w.places[classes[w.places] <= c]], edges) for c in range(5)]
+            for w in workers
+        ]
+    )  # [workers, classes so far, PIXELS]
+    most = max(depths.max(), 1e-9)
+    levels = most * (np.arange(height)[::-1, None] + 0.5) / (height - 1)
+    palette = np.array([*map(to_rgb, ROUND_COLOURS), (1, 1, 1)])
+    strips = palette[(levels > depths[:, :, None]).sum(1)]  # [workers, height, PIXELS, 3]
+    learner = np.ones((height, PIXELS, 3))
+    tracks = times.learning, times.sync, np.concatenate([times.evaluation, times.saving])
+    for stretches, colour in zip(tracks, TRACK_COLOURS.values(), strict=True):
+        learner[height // 2 :] -= depth(stretches, edges)[:, None] * (1 - np.array(to_rgb(colour)))
+    return (255 * np.concatenate([*strips, learner]).clip(0, 1)).astype(np.uint8), float(most)

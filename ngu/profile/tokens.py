@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ngu import closed_form
-from ngu.run.stored import Rounds, Stored
+from ngu.analysis import closed_form
+from ngu.analysis.stored import Rounds, Stored
 
 ROUND_NAMES = ("first round", "second", "third or fourth", "fifth to eighth", "later")
 COSTLIEST = 10
@@ -19,10 +19,10 @@ def round_class(numbers: np.ndarray) -> np.ndarray:
 
 def fates(run: Stored) -> dict[str, float]:
     """Each fate's share of the sampled tokens."""
-    rounds, limit = run.rounds, run.config.max_age
+    rounds = run.rounds
     ending, reason = rounds["decision"][rounds.last], rounds["reason"][rounds.last]
     age = rounds["version"][rounds.last] - rounds["version"]
-    is_old = (age > limit) & (limit >= 0)
+    is_old = age > run.config.oldest
     masks = {  # the first that holds
         "void": rounds["reason"] == b"void",
         "chains that gave up": ending == b"give_up",
@@ -67,11 +67,10 @@ def costliest(rounds: Rounds) -> list[tuple[str, ...]]:
     tokens, counts = np.bincount(places, rounds.tokens), np.bincount(places)
     chains = np.bincount(places, rounds["round"] == 0)
     groups = np.bincount(places, rounds["decision"] == b"train")
-    return [
-        (
-            *(str(rows[i]), f"{tokens[i]:,.0f}", f"{tokens[i] / tokens.sum():.1%}"),
-            *(f"{chains[i]:.0f}", str(counts[i]), f"{groups[i]:.0f}"),
-            rounds.texts.get(int(rows[i]), ""),
-        )
-        for i in np.argsort(-tokens, kind="stable")[:COSTLIEST]
-    ]
+
+    def cells(i: int) -> tuple[str, ...]:
+        share, text = tokens[i] / tokens.sum(), rounds.texts.get(int(rows[i]), "")
+        totals = [f"{total[i]:,.0f}" for total in (chains, counts, groups)]
+        return str(rows[i]), f"{tokens[i]:,.0f}", f"{share:.1%}", *totals, text
+
+    return [cells(i) for i in np.argsort(-tokens, kind="stable")[:COSTLIEST]]

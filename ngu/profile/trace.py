@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ngu.analysis.spans import depth
+from ngu.analysis.times import Times
 from ngu.errors import NguError
-from ngu.profile.times import Times
 from ngu.profile.tokens import ROUND_NAMES, round_class
-from ngu.run.spans import depth
 
 LEARNER, COUNTERS, FIRST_WORKER = 1, 2, 10  # process ids
 LANES = 10_000  # thread ids for each worker, since Perfetto wants them unique
@@ -67,17 +67,11 @@ def _rounds(times: Times) -> Iterator[str]:
         for first in range(0, len(order), BLOCK):
             part = order[first : first + BLOCK]
             chosen, (starts, ends) = rounds.columns[part], moments[part].T
-            columns = (
-                names[round_class(chosen["round"])],
-                np.full(len(part), FIRST_WORKER + worker.number),
-                *(
-                    lanes[first : first + BLOCK] + LANES * (worker.number + 1),
-                    starts,
-                    ends - starts,
-                ),
-                *(chosen["round"], chosen["chain"], chosen["prompt"], rounds.tokens[part]),
-                np.array(decisions, object)[codes[part]],
-            )
+            place = np.full(len(part), FIRST_WORKER + worker.number)
+            track = lanes[first : first + BLOCK] + LANES * (worker.number + 1)
+            columns = [names[round_class(chosen["round"])], place, track, starts, ends - starts]
+            columns += [chosen["round"], chosen["chain"], chosen["prompt"], rounds.tokens[part]]
+            columns.append(np.array(decisions, object)[codes[part]])
             yield "".join([line % row for row in zip(*(c.tolist() for c in columns), strict=True)])
 
 

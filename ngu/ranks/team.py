@@ -18,8 +18,8 @@ from ngu.engine import equip, load_model
 from ngu.errors import NguError
 from ngu.network import prepare_collectives
 from ngu.rollout import Round
-from ngu.run.signals import STOP_SIGNALS
 from ngu.sampler.embedded import EmbeddedSampler
+from ngu.signals import STOP_SIGNALS
 
 PATIENCE = timedelta(days=7)  # a follower waits through the first rank's generation and rewards
 # These are raised outside collectives, so the ranks are still in step. Any other ends the job.

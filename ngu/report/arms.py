@@ -5,30 +5,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ngu.analysis.stored import Stored
 from ngu.config import flag
 from ngu.errors import NguError
-from ngu.run.stored import Stored
+from ngu.run.folder import is_run
 
 # These change neither what a run learns nor how fast.
 INCIDENTAL = {
-    *(
-        "seed",
-        "split_seed",
-        "out",
-        "steps",
-        "max_sampled_tokens",
-        "eval_every",
-        "save_every",
-        "tensorboard",
-    ),
-    *(
-        "keep_checkpoints",
-        "wandb_project",
-        "vllm_urls",
-        "vllm_roster",
-        "sync_address",
-        "difficulty",
-    ),
+    *("seed", "split_seed", "out", "steps", "max_sampled_tokens", "eval_every", "save_every"),
+    *("tensorboard", "keep_checkpoints", "wandb_project", "difficulty"),
+    *("vllm_urls", "vllm_roster", "sync_address"),
 }
 
 
@@ -50,11 +36,10 @@ def find_runs(paths: list[Path]) -> list[Stored]:
     """A folder that is not a run stands for the runs up to two levels inside it."""
     folders: dict[Path, Path] = {}
     for path in paths:
-        inside = sorted([*path.glob("*/config.toml"), *path.glob("*/*/config.toml")])
-        is_run = (path / "config.toml").exists()
-        if not is_run and not inside:
+        inside = [path] if is_run(path) else sorted([*path.glob("*"), *path.glob("*/*")])
+        if not any(map(is_run, inside)):
             raise NguError(f"{path} is not a run folder, and holds none")
-        for folder in [path] if is_run else [config.parent for config in inside]:
+        for folder in filter(is_run, inside):
             folders.setdefault(folder.resolve(), folder)
     return [Stored(folder) for folder in folders.values()]
 
@@ -69,16 +54,21 @@ def group(runs: list[Stored]) -> list[Arm]:
     settings = [_settings(members[0]) for members in groups.values()]
     varied = [name for name in settings[0] if any(s[name] != settings[0][name] for s in settings)]
     flags = [" ".join(f"{flag(name)} {_shown(s[name])}" for name in varied) for s in settings]
-
-    folders = [[run.folder.resolve() for run in members] for members in groups.values()]
-    parents = [f[0].parent.name for f in folders if len({path.parent for path in f}) == 1]
-    own = [f[0].name for f in folders if len(f) == 1]
-    is_by_seed = all(path.name.startswith("seed") for f in folders for path in f)
-    choices = (parents, own, flags) if is_by_seed else (own, parents, flags)
-    paths = [str(members[0].folder) for members in groups.values()]
-    names = next(choice for choice in (*choices, paths) if len(set(choice)) == len(groups))
+    names = _names([[run.folder for run in members] for members in groups.values()], flags)
     named = zip(names, flags, groups.values(), strict=True)
     return [Arm(name or "all runs", own_flags, members) for name, own_flags, members in named]
+
+
+def _names(folders: list[list[Path]], flags: list[str]) -> list[str]:
+    """The first of these that tells all arms apart: folders, their parents, flags, whole paths."""
+    resolved = [[folder.resolve() for folder in each] for each in folders]
+    own = {each[0].name: None for each in resolved if len(each) == 1}
+    if len(own) == len(folders) and not any(name.startswith("seed") for name in own):
+        return list(own)
+    parents = {each[0].parent.name: None for each in resolved if len({f.parent for f in each}) == 1}
+    if len(parents) == len(folders):
+        return list(parents)
+    return flags if len(set(flags)) == len(flags) else [str(each[0]) for each in folders]
 
 
 def _settings(run: Stored) -> dict[str, Any]:

@@ -6,15 +6,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from ngu.difficulty import NEAREST, QUARTILES, Difficulty, Outcome
+from ngu.analysis.intervals import interval, shown
+from ngu.analysis.spans import elapsed
+from ngu.analysis.stored import Stored
+from ngu.difficulty import NEAREST, QUARTILES, Difficulty, Outcome, parts
 from ngu.evaluate.summary import by_bucket, summarise
 from ngu.pages import plots
 from ngu.pages.page import Section, Table
 from ngu.report.arms import Arm
-from ngu.report.intervals import interval, shown
 from ngu.run.folder import DIFFICULTY
-from ngu.run.spans import elapsed
-from ngu.run.stored import Stored
 
 AXES = {"steps": "step", "sampled tokens": "sampled_tokens", "minutes": "wall_s"}
 MOST_BUCKETS = 12
@@ -76,7 +76,7 @@ def matthew(arms: list[Arm], title: str, difficulty: Difficulty | None) -> Secti
         gains = [gain for run in arm.furthest if (gain := _gains(run, difficulty))]
         if not gains:
             continue
-        means = [[interval(part)[0] for part in parts] for parts in zip(*gains, strict=True)]
+        means = [[interval(part)[0] for part in each] for each in zip(*gains, strict=True)]
         points = [interval(values) for values in (gains[0] if len(gains) == 1 else means)]
         x = np.arange(len(labels)) + 0.4 * (place + 0.5) / len(arms) - 0.2
         panel.errorbar(x, *np.transpose(points), color=legend[arm.name], marker="o", markersize=4)
@@ -133,14 +133,13 @@ def _curves(run: Stored, difficulty: Difficulty | None) -> dict[str, Curve]:
         result = summarise(outcomes, 1, difficulty) if difficulty else evaluation
         rates = {n: [o.rate for o in members] for n, members in by_bucket(outcomes, own).items()}
         rates["all"] = [outcome.rate for outcome in outcomes]
-        tests = {f"{name} tests": part for name, part in result.get("tests", {}).items()}
-        for name, part in (result["buckets"] | tests | {"all": result}).items():
+        for name, part in parts(result).items():
             if part["pass@1"] is not None:
                 curve = found[name]
                 curve.steps.append(evaluation["step"])
                 curve.scores.append(part["pass@1"])
                 curve.margins.append(interval(rates.get(name, []))[1])
-                curve.size = part.get("problems") or part["tests"]
+                curve.size = part["size"]
     return dict(found)
 
 

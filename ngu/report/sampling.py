@@ -23,14 +23,12 @@ def overview(arms: list[Arm]) -> Section:
         ends = [run.steps[-1][name] if run.steps else 0 for run in arm.runs]
         return f"{np.mean(ends) / unit:,.{int(unit > 1)}f}"
 
-    rows = [
-        (
-            *(arm.name, arm.flags or "-", ", ".join(str(run.config.seed) for run in arm.runs)),
-            *(mean(arm, "step"), mean(arm, "sampled_tokens"), mean(arm, "trained_tokens")),
-            mean(arm, "wall_s", 60),
-        )
-        for arm in arms
-    ]
+    def cells(arm: Arm) -> tuple[str, ...]:
+        seeds = ", ".join(str(run.config.seed) for run in arm.runs)
+        totals = [mean(arm, name) for name in ("step", "sampled_tokens", "trained_tokens")]
+        return arm.name, arm.flags or "-", seeds, *totals, mean(arm, "wall_s", 60)
+
+    rows = list(map(cells, arms))
     headings = ("Arm", "Settings", "Seeds", "Steps", "Sampled tokens", "Trained tokens", "Minutes")
     note = "Runs that differ only by seed form an arm. Totals are means so far."
     return Section("Arms", note, table=Table(headings, rows))

@@ -9,15 +9,18 @@ from typing import Any, Literal
 
 from ngu.errors import NguError
 from ngu.rewards.maths import math_reward
-from ngu.rewards.rounds import Round
+from ngu.rewards.rounds import Submission
 
+Kind = Literal["math", "trl", "verl", "verl_batch"]
+
+_MARKS: dict[str, Kind] = {"solution_str": "verl", "solution_strs": "verl_batch"}  # parameters
 GOLD_NAMES = ("answer", "solution", "ground_truth")
 
 
 @dataclass(frozen=True)
 class Form:
     name: str
-    kind: Literal["math", "trl", "verl", "verl_batch"]
+    kind: Kind
     required: frozenset[str]
     accepted: frozenset[str] | None  # None for a function with **kwargs
 
@@ -39,11 +42,7 @@ class Form:
         names = frozenset(p.name for p in named)
         return cls(
             name,
-            "verl"
-            if "solution_str" in names
-            else "verl_batch"
-            if "solution_strs" in names
-            else "trl",
+            next((kind for mark, kind in _MARKS.items() if mark in names), "trl"),
             frozenset(p.name for p in named if p.default is p.empty),
             None if any(p.kind is p.VAR_KEYWORD for p in parameters) else names,
         )
@@ -52,7 +51,7 @@ class Form:
         return self.kind != "math" and (self.accepted is None or name in self.accepted)
 
     def calls(
-        self, round: Round, max_steps: int, log_metric: Callable[[str, float], None]
+        self, round: Submission, max_steps: int, log_metric: Callable[[str, float], None]
     ) -> list[dict[str, Any]]:
         """The keyword arguments of each call that scoring `round` takes."""
         if self.kind == "math":
@@ -66,7 +65,9 @@ class Form:
         return [{key: value for key, value in offer.items() if self.takes(key)} for offer in offers]
 
 
-def _trl(round: Round, max_steps: int, log_metric: Callable[[str, float], None]) -> dict[str, Any]:
+def _trl(
+    round: Submission, max_steps: int, log_metric: Callable[[str, float], None]
+) -> dict[str, Any]:
     row = {**dict.fromkeys(GOLD_NAMES, round.answer), **round.columns, "prompts": round.prompt}
     for name in ("prompt", "completion"):
         row.pop(name, None)
@@ -88,7 +89,7 @@ def _trl(round: Round, max_steps: int, log_metric: Callable[[str, float], None])
     }
 
 
-def _verl(round: Round, text: str) -> dict[str, Any]:
+def _verl(round: Submission, text: str) -> dict[str, Any]:
     # verl's scorers expect the gold as the file has it, which may be any structure.
     original = round.columns.get("reward_model")
     original = original if isinstance(original, dict) else {}

@@ -17,7 +17,7 @@ from ngu.errors import NguError
 from ngu.rewards import worker
 from ngu.rewards.child import Child
 from ngu.rewards.forms import Form
-from ngu.rewards.rounds import Round, Scores
+from ngu.rewards.rounds import Scores, Submission
 
 # Quick rounds travel in batches of about this much work, since every message makes a thread here
 # take the GIL from the sampler. Slow ones travel alone, and so spread over the workers.
@@ -27,7 +27,7 @@ _MAX_BATCH = 128
 
 @dataclass
 class _Job:
-    build: Callable[[], Round]
+    build: Callable[[], Submission]
     count: int
     future: Future[Scores]
     deaths: int = 0
@@ -41,8 +41,8 @@ class _Lost(Exception):
 
 
 class Pool:
-    def __init__(self, plan: worker.Plan, size: int) -> None:
-        self.plan = plan
+    def __init__(self, rubric: worker.Rubric, size: int) -> None:
+        self.rubric = rubric
         self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self.loaded: Future[tuple[list[Form], list[str]]] = Future()  # from the first worker
         self.lock = threading.Lock()  # no worker starts and no job enters once `closed` is set
@@ -51,7 +51,7 @@ class Pool:
         for tender in self._tenders:
             tender.start()
 
-    def submit(self, build: Callable[[], Round], count: int) -> Future[Scores]:
+    def submit(self, build: Callable[[], Submission], count: int) -> Future[Scores]:
         job = _Job(build, count, Future())
         with self.lock:
             if self.closed:
@@ -139,7 +139,7 @@ class _Tender(threading.Thread):
             if overdue or job.deaths == worker.ATTEMPTS:
                 name = self.pool.loaded.result()[0][self.status.function].name
                 died = f"killed its worker ({ending})"
-                fault = worker.overdue(self.pool.plan.timeout_s) if overdue else died
+                fault = worker.overdue(self.pool.rubric.timeout_s) if overdue else died
                 job.future.set_result(Scores([None] * job.count, f"the reward {name} {fault}"))
         for job in jobs:
             if not job.future.done():
@@ -152,7 +152,7 @@ class _Tender(threading.Thread):
         data = pickle.dumps(message)
         try:
             connection.send_bytes(data)
-            while not connection.poll(min(0.25, self.pool.plan.timeout_s / 4)):
+            while not connection.poll(min(0.25, self.pool.rubric.timeout_s / 4)):
                 # A process that the worker forked can hold the connection open after its death.
                 if not self.child.alive or time.monotonic() > self.status.deadline:
                     raise _Lost(overdue=self.child.alive)
@@ -169,14 +169,14 @@ class _Tender(threading.Thread):
                     raise RuntimeError("the scorer was closed before this round was scored")
                 self.child = Child(worker.serve, fd)
             try:
-                loaded = self._ask((self.pool.plan, fd))
+                loaded = self._ask((self.pool.rubric, fd))
             except _Lost:
                 continue
             if isinstance(loaded, NguError):
                 self._stop_worker()
                 raise loaded
             return loaded
-        names = ", ".join(map(str, self.pool.plan.sources))
+        names = ", ".join(map(str, self.pool.rubric.sources))
         raise NguError(f"a reward worker died while loading {names} ({self._stop_worker()})")
 
     def _stop_worker(self) -> str | None:

@@ -7,7 +7,7 @@ from ngu.problem import Messages
 
 
 @dataclass(frozen=True)
-class Round:
+class Submission:
     prompt: str | Messages
     answer: Any
     columns: dict[str, Any]

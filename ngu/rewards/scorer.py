@@ -12,9 +12,9 @@ from ngu.problem import Problem
 from ngu.rewards.fingerprint import digest
 from ngu.rewards.forms import GOLD_NAMES
 from ngu.rewards.pool import Pool
-from ngu.rewards.rounds import Round, Scores
+from ngu.rewards.rounds import Scores, Submission
 from ngu.rewards.sources import Function, source_of
-from ngu.rewards.worker import Plan
+from ngu.rewards.worker import Rubric
 
 
 class Scorer:
@@ -38,8 +38,8 @@ class Scorer:
         if not self.full_marks:
             raise NguError("no weight in --reward-weights is above 0: set --max-reward")
         sources = [source_of(reward) for reward in rewards]  # type: ignore[arg-type]
-        plan = Plan(sources, weights, self.full_marks, config.reward_timeout_s, config.steps)
-        self._pool = Pool(plan, config.reward_workers or _default_workers())
+        rubric = Rubric(sources, weights, self.full_marks, config.reward_timeout_s, config.steps)
+        self._pool = Pool(rubric, config.reward_workers or _default_workers())
         try:
             self._forms, code = self._pool.loaded.result()
         except BaseException:
@@ -58,7 +58,7 @@ class Scorer:
     def check(self, column_names: Iterable[str], has_answer: bool = True) -> None:
         """Refuse a function that requires an argument which this data does not give."""
         columns = dict.fromkeys(column_names)
-        example = Round("", None, columns, [""], [[]], 0)
+        example = Submission("", None, columns, [""], [[]], 0)
         for form in self._forms:
             given = set(form.calls(example, 0, print)[0])
             if form.kind == "trl" and not has_answer:
@@ -79,11 +79,13 @@ class Scorer:
     ) -> Future[Scores]:
         """Queue one round. `texts` is called on another thread, and `tokens` must not change."""
 
-        def build() -> Round:  # runs on the pool's threads, and sends only what may be read
+        def build() -> Submission:  # runs on the pool's threads, and sends only what may be read
             if all(form.kind == "math" for form in self._forms):
-                return Round("", problem.answer, {}, texts(), [], step)
+                return Submission("", problem.answer, {}, texts(), [], step)
             ids = tokens if any(form.takes("completion_ids") for form in self._forms) else []
-            return Round(problem.prompt, problem.answer, dict(problem.columns), texts(), ids, step)
+            return Submission(
+                problem.prompt, problem.answer, dict(problem.columns), texts(), ids, step
+            )
 
         return self._pool.submit(build, len(tokens))
 
@@ -108,5 +110,4 @@ def _not_maths(answer: Any) -> str | None:
 
 
 def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(2, min(8, (cores or 1) // 2))
+    return max(2, min(8, len(os.sched_getaffinity(0)) // 2))

@@ -21,7 +21,7 @@ from ngu.chain import EPS
 from ngu.errors import NguError
 from ngu.rewards import maths
 from ngu.rewards.forms import Form
-from ngu.rewards.rounds import Round, Scores
+from ngu.rewards.rounds import Scores, Submission
 from ngu.rewards.sources import Function, Named, Pickled
 
 ATTEMPTS = 3
@@ -29,7 +29,7 @@ _GRACE_S = 1.0  # for an async call to be cancelled before its worker is killed
 
 
 @dataclass(frozen=True)
-class Plan:
+class Rubric:
     sources: list[Named | Pickled]
     weights: list[float]
     full_marks: float
@@ -75,10 +75,10 @@ class _Call:
 
 
 def serve(connection: Connection) -> None:
-    plan, status_fd = connection.recv()
+    rubric, status_fd = connection.recv()
     try:
-        loaded = [_load(source) for source in plan.sources]
-        worker = _Worker(plan, [function for function, _ in loaded], Status.in_file(status_fd))
+        loaded = [_load(source) for source in rubric.sources]
+        worker = _Worker(rubric, [function for function, _ in loaded], Status.in_file(status_fd))
     except NguError as error:
         connection.send(error)
         return
@@ -88,21 +88,21 @@ def serve(connection: Connection) -> None:
 
 
 class _Worker:
-    def __init__(self, plan: Plan, functions: list[Function], status: Status) -> None:
-        self.plan, self.functions, self.status = plan, functions, status
+    def __init__(self, rubric: Rubric, functions: list[Function], status: Status) -> None:
+        self.rubric, self.functions, self.status = rubric, functions, status
         self.forms = [Form.of(function) for function in functions]
         names = [form.name for form in self.forms]
         self.names = [f"{n}_{i + 1}" if names.count(n) > 1 else n for i, n in enumerate(names)]
-        maths.grader.timeout_s = min(maths.grader.timeout_s, plan.timeout_s)
+        maths.grader.timeout_s = min(maths.grader.timeout_s, rubric.timeout_s)
         self.loop = asyncio.new_event_loop()  # one for good: clients tie their connections to it
 
-    def score(self, rounds: list[Round]) -> tuple[list[Scores | NguError], float, float]:
+    def score(self, rounds: list[Submission]) -> tuple[list[Scores | NguError], float, float]:
         """Each round's outcome, and the seconds spent working and waiting for async calls."""
         started, waited_s = time.monotonic(), 0.0
         tallies = [_Tally() for _ in rounds]
         for place, (round, tally) in enumerate(zip(rounds, tallies, strict=True)):
             for index, form in enumerate(self.forms):
-                for arguments in form.calls(round, self.plan.max_steps, tally.log):
+                for arguments in form.calls(round, self.rubric.max_steps, tally.log):
                     tally.calls.append(_Call(place, index, arguments))
         pending = [call for tally in tallies for call in tally.calls]
         for _ in range(ATTEMPTS):
@@ -130,7 +130,9 @@ class _Worker:
 
     def _call(self, call: _Call) -> None:
         times_itself = self.forms[call.function].kind == "math"
-        self._announce(call.round, call.function, math.inf if times_itself else self.plan.timeout_s)
+        self._announce(
+            call.round, call.function, math.inf if times_itself else self.rubric.timeout_s
+        )
         try:
             call.result, call.error = self.functions[call.function](**call.arguments), None
         except BaseException as error:  # math-verify's time-out is no Exception
@@ -140,12 +142,12 @@ class _Worker:
         await asyncio.gather(*map(self._await, calls))
 
     async def _await(self, call: _Call) -> None:
-        self._announce(-1, call.function, self.plan.timeout_s + _GRACE_S)
+        self._announce(-1, call.function, self.rubric.timeout_s + _GRACE_S)
         try:
-            async with asyncio.timeout(self.plan.timeout_s) as timer:
+            async with asyncio.timeout(self.rubric.timeout_s) as timer:
                 call.result = await call.result
         except BaseException as error:
-            late = TimeoutError(overdue(self.plan.timeout_s))
+            late = TimeoutError(overdue(self.rubric.timeout_s))
             call.result, call.error = None, late if timer.expired() else error
 
     def _total(self, count: int, tally: _Tally) -> Scores:
@@ -169,13 +171,13 @@ class _Worker:
                     value = value["score"]
                 if (number := _number(value, name)) is not None:
                     tally.logged[f"rewards/{name}"].append(number)
-                    term.append(self.plan.weights[index] * number)
-        rewards = [sum(term) / self.plan.full_marks if term else None for term in terms]
+                    term.append(self.rubric.weights[index] * number)
+        rewards = [sum(term) / self.rubric.full_marks if term else None for term in terms]
         best = max((reward for reward in rewards if reward is not None), default=0.0)
         if best > 1 + EPS:
             raise NguError(
-                f"a completion scored {best * self.plan.full_marks:.7g}, above the full marks of "
-                f"{self.plan.full_marks:.7g}: set --max-reward to the total that counts as solved"
+                f"a completion scored {best * self.rubric.full_marks:.7g}, above the full marks of "
+                f"{self.rubric.full_marks:.7g}: set --max-reward to the total that counts as solved"
             )
         metrics = {str(name): statistics.fmean(values) for name, values in tally.logged.items()}
         return Scores(rewards, None, tally.timeouts, metrics, list(tests.values()))

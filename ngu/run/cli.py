@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ngu.config import HARDWARE, Config, read_settings, unchecked
+from ngu.config import HARDWARE, Config, unchecked
 from ngu.errors import Interrupted, NguError
 from ngu.run.display import printable
-from ngu.run.folder import difficulty_of, is_checkpoint
+from ngu.run.folder import CONFIG, difficulty_of, is_checkpoint, is_run
+from ngu.settings import read_settings
 
 USAGE = (
     "Train a language model on verifiable rewards. With no model or data, run the quickstart. "
@@ -38,10 +39,9 @@ def parse(args: Sequence[str], inherited: dict[str, Any] | None = None) -> Confi
     if inherited is not None:
         settings = dict(inherited)
     elif given.resume and given.out:
-        saved = Path(given.out) / "config.toml"
-        if not saved.exists():
+        if not is_run(Path(given.out)):
             raise NguError(f"nothing to resume: {given.out} is not a run folder")
-        settings = read_settings(saved)
+        settings = read_settings(Path(given.out, CONFIG))
     elif given.init_from and is_checkpoint(Path(given.init_from)):
         settings = settings_of(Path(given.init_from))
         if chosen.config:  # which describes the whole of the new run
@@ -69,8 +69,7 @@ def settings_of(checkpoint: Path) -> dict[str, Any]:
 
     before = Config(**read_state(checkpoint)[0]["settings"])
     settings = {name: value for name, value in vars(before).items() if name not in HARDWARE}
-    split_seed = before.seed if before.split_seed is None else before.split_seed
-    kept = {"split_seed": split_seed, "difficulty": difficulty_of(checkpoint)}
+    kept = {"split_seed": before.hold_out_seed, "difficulty": difficulty_of(checkpoint)}
     return settings | kept | {"out": None, "resume": False, "init_from": None}
 
 

@@ -13,6 +13,8 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from ngu.difficulty import parts
+
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 REFRESH_S = 0.25
 WARNINGS_OF_A_KIND = 5  # metrics.jsonl counts the rest
@@ -107,15 +109,15 @@ class Display(logging.Handler):
     def scores(self, record: dict[str, Any]) -> None:
         names = [name for name in record if name.startswith("pass@")]
         rows = [
-            (name, _size(part), *(_rate(part, score) for score in [*names, "reward"]))
-            for name, part in _parts(record).items()
+            (name, str(part["size"]), *(_rate(part, score) for score in [*names, "reward"]))
+            for name, part in parts(record).items()
         ]
         self.table(("", "count", *names, "reward"), rows)
         self.say(f"{record['samples']} samples each: {_headline(record)}", "cyan")
 
     def before_and_after(self, first: dict[str, Any], last: dict[str, Any]) -> None:
-        before = _parts(first)
-        rows = [(n, _size(p), _rate(before.get(n)), _rate(p)) for n, p in _parts(last).items()]
+        before = parts(first)
+        rows = [(n, str(p["size"]), _rate(before.get(n)), _rate(p)) for n, p in parts(last).items()]
         self.table(("pass@1", "problems", f"step {first['step']}", f"step {last['step']}"), rows)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -133,16 +135,6 @@ def _headline(record: dict[str, Any]) -> str:
     overlap = f", {record['overlap']} of them trained on" if record["overlap"] else ""
     ungraded = f"; {record['ungraded']} could not be graded" if record["ungraded"] else ""
     return f"pass@1 {_rate(record)} on {record['problems']} evaluation problems{overlap}{ungraded}."
-
-
-def _parts(record: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    tests = {f"{name} tests": part for name, part in record.get("tests", {}).items()}
-    buckets = {f'"{n}"' if n == "all" else n: part for n, part in record["buckets"].items()}
-    return buckets | tests | {"all": record}
-
-
-def _size(part: dict[str, Any]) -> str:
-    return str(part["problems"] if "problems" in part else part["tests"])
 
 
 def _rate(part: dict[str, Any] | None, score: str = "pass@1") -> str:

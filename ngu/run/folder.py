@@ -18,6 +18,7 @@ from ngu.errors import NguError
 FORMAT = 2  # of the logs; config.toml starts with it
 WORKER_LOGS = "vllm-*.log"  # all that a failed start-up leaves
 JOURNALS = ("metrics", "rounds", "samples", "events", "gpus")
+CONFIG = "config.toml"
 DIFFICULTY = "difficulty.json"
 STATE = "resume/state.safetensors"  # inside a checkpoint
 
@@ -32,7 +33,7 @@ def claim(config: Config) -> Iterator[Path]:
             folder = Path("runs", folder.name)
         else:
             folder = Path(config.out)
-        if config.resume and not (folder / "config.toml").exists():
+        if config.resume and not is_run(folder):
             raise NguError(f"nothing to resume: {folder} is not a run folder")
         is_ours = config.out is None or not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
@@ -56,6 +57,10 @@ def claim(config: Config) -> Iterator[Path]:
         os.close(lock)
 
 
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / CONFIG)
+
+
 def checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
     found = [path for path in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
@@ -72,6 +77,11 @@ def difficulty_of(checkpoint: Path) -> Path | None:
     return path if path.exists() else None
 
 
+def check_target(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise NguError(f"cannot write {path}: it must be a file in a folder that exists")
+
+
 def replace_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
@@ -85,9 +95,7 @@ class Logs:
         self, folder: Path, config: Config, first_step: int, sizes: dict[str, int]
     ) -> None:
         """Whatever was logged of `first_step` or later, and beyond `sizes`, is dropped."""
-        replace_text(
-            folder / "config.toml", f"# ngu run folder, format {FORMAT}\n{config.to_toml()}"
-        )
+        replace_text(folder / CONFIG, f"# ngu run folder, format {FORMAT}\n{config.to_toml()}")
         self.files: dict[str, IO[bytes]] = {}
         for name in JOURNALS:
             self.files[name] = file = (folder / f"{name}.jsonl").open("ab")

@@ -13,11 +13,8 @@ Readings = list[dict[str, Any]]
 @contextmanager
 def watching_gpus(note: Callable[[Readings], None]) -> Iterator[None]:
     """Does nothing on a machine without NVIDIA's driver. GPUs are numbered as by nvidia-smi."""
-    try:
-        import pynvml
-    except ImportError:
-        yield
-        return
+    import pynvml
+
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:

@@ -12,7 +12,7 @@ from ngu.problem import Problem
 from ngu.rewards import Scorer, Scores
 from ngu.rollout import Round, Sampler
 from ngu.run.display import Display
-from ngu.run.signals import StopRequest
+from ngu.signals import StopRequest
 
 if TYPE_CHECKING:  # it takes seconds to import, which --help and a bad flag should not wait for
     from ngu.data import Data

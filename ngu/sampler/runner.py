@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ngu.hardware import pinned, upload
 from ngu.kernels.matmul import project
-from ngu.kernels.paged_attention import Context, Part, Scores, paged_attention
+from ngu.kernels.paged_attention import AttentionRule, Context, Part, paged_attention
 from ngu.kernels.sample import sample
 from ngu.model.base import Model
 from ngu.rollout import Sampling
@@ -116,5 +116,5 @@ class _Paged:
     def destination(self) -> tuple[Tensor, Tensor]:
         return next(self.layers).transpose(0, 1), self.slots
 
-    def __call__(self, q: Tensor, kv: Tensor, scores: Scores) -> Tensor:
+    def __call__(self, q: Tensor, kv: Tensor, scores: AttentionRule) -> Tensor:
         return paged_attention(q, kv.transpose(0, 1), self.context, scores)

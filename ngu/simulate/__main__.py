@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 SYMBOLS = {"prompts_per_batch": "N", "samples_per_round": "K", "retry_prob": "p"}
 SYMBOLS |= {"max_age": "T", "staleness": "S"}
 # Round figures for a run that has yet to be made. They are not measurements.
-COSTS = {
+SPEEDS = {
     "decode_s": (0.008, "a decode step, whatever its size"),
     "sequence_s": (4e-5, "and more for each sequence in it"),
     "step_s": (0.2, "a learner's step, whatever its size"),
@@ -59,8 +59,10 @@ def main(args: Sequence[str]) -> None:
             raise NguError(f"{count:,} {what} are over the limit of {most:,}")
 
     with Display() as display:
-        costs = " ".join(f"{flag(name)} {value:.3g}" for name, value in asdict(base.costs).items())
-        display.say(f"Speeds: {costs}")
+        speeds = " ".join(
+            f"{flag(name)} {value:.3g}" for name, value in asdict(base.speeds).items()
+        )
+        display.say(f"Speeds: {speeds}")
         results: list[tuple[Setup, Prediction]] = []
         for number, setup in enumerate(setups, 1):
             display.status(f"simulating {number} of {len(setups)}")
@@ -88,15 +90,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-new-tokens", type=int, help="(default: 16 times --length)")
     add("--prompts", type=_above_zero(int), help="in the data (default: more than are drawn)")
     add = parser.add_argument_group("speeds, in seconds").add_argument
-    for name, (value, meaning) in COSTS.items():
+    for name, (value, meaning) in SPEEDS.items():
         add(flag(name), type=float, help=f"{meaning} (default: {value})")
     return parser
 
 
 def _setup(given: argparse.Namespace) -> "Setup":
-    from ngu.run.stored import Stored
+    from ngu.analysis.stored import Stored
     from ngu.simulate.cluster import Setup
-    from ngu.simulate.machines import Costs
+    from ngu.simulate.machines import Speeds
     from ngu.simulate.setups import ENDLESS, setup_of
     from ngu.simulate.workload import Described
 
@@ -107,8 +109,8 @@ def _setup(given: argparse.Namespace) -> "Setup":
     described = Described(rates, length, spread, max(given.max_new_tokens or round(16 * length), 1))
     shape = given.pass_rates, given.length, given.length_spread, given.max_new_tokens
     if given.run is None:
-        costs = Costs(**{name: value for name, (value, _) in COSTS.items()})
-        setup = Setup(Config(sampler="vllm"), 4, 1, costs, described, ENDLESS)
+        speeds = Speeds(**{name: value for name, (value, _) in SPEEDS.items()})
+        setup = Setup(Config(sampler="vllm"), 4, 1, speeds, described, ENDLESS)
     elif all(value is None for value in shape):
         setup = setup_of(Stored(given.run))
     elif given.pass_rates and given.length:
@@ -116,11 +118,11 @@ def _setup(given: argparse.Namespace) -> "Setup":
     else:
         raise NguError("to replace a run's prompts, give both --pass-rates and --length")
 
-    chosen = {name: getattr(given, name) for name in COSTS if getattr(given, name) is not None}
-    costs = replace(setup.costs, **chosen)
+    chosen = {name: getattr(given, name) for name in SPEEDS if getattr(given, name) is not None}
+    speeds = replace(setup.speeds, **chosen)
     if (
-        not all(0 <= s < math.inf for s in asdict(costs).values())
-        or not costs.decode_s + costs.sequence_s
+        not all(0 <= s < math.inf for s in asdict(speeds).values())
+        or not speeds.decode_s + speeds.sequence_s
     ):
         raise NguError("speeds cannot be negative, and decoding must take some time")
     if given.max_rounds is not None:
@@ -129,7 +131,7 @@ def _setup(given: argparse.Namespace) -> "Setup":
         setup = replace(setup, steady=True)
     else:
         setup = replace(setup, config=replace(setup.config, steps=given.steps))
-    return replace(setup, costs=costs, prompts=given.prompts or setup.prompts)
+    return replace(setup, speeds=speeds, prompts=given.prompts or setup.prompts)
 
 
 def _show(display: Display, setups: list["Setup"], predictions: list["Prediction"]) -> None:

@@ -22,7 +22,7 @@ from ngu.problem import Problem
 from ngu.rewards import Scores
 from ngu.rollout import Round, Source
 from ngu.run.run import Run
-from ngu.simulate.machines import Costs, Worker
+from ngu.simulate.machines import Speeds, VirtualWorker
 from ngu.simulate.workload import Workload
 from ngu.state import State
 from ngu.tally import Tally
@@ -37,7 +37,7 @@ class Setup:
     config: Config  # its sampler says whether workers have GPUs of their own
     workers: int
     learners: int
-    costs: Costs
+    speeds: Speeds
     workload: Workload
     prompts: int
     # Predict the steady state: run until it has settled, and leave the first half out. Otherwise,
@@ -60,43 +60,63 @@ class Prediction:
 
 def simulate(setup: Setup) -> Prediction:
     quiet: dict[str, Any] = {"eval_every": 0, "save_every": 0, "reward_overlap": 0}
-    config = replace(setup.config, **quiet, **({"steps": sys.maxsize} if setup.steady else {}))
+    config = replace(
+        setup.config, **quiet, steps=sys.maxsize if setup.steady else setup.config.steps
+    )
     if config.curriculum:
         raise NguError("a --curriculum run cannot be simulated, as its K differs by prompt")
-    cluster, state, tallies = Cluster(setup), State(), list[Tally]()
-    readings = [cluster.reading()]
-
-    def nothing(*_: Any) -> None: ...
-
-    def step(tally: Tally, _: dict[str, float]) -> None:
-        tallies.append(tally)
-        readings.append(cluster.reading())
-        is_settled = len(tallies) >= 2 * (config.staleness + 2) and cluster.begun >= LEAST_ROUNDS
-        if setup.steady and is_settled:
-            loop.config = replace(config, steps=state.version)
-
-    run = SimpleNamespace(
-        **dict.fromkeys(("save", "save_on_the_way_out", "finish", "texts"), nothing),
-        config=config,
-        state=state,
-        sampler=cluster,
-        learner=cluster,
-        data=SimpleNamespace(train=cluster.prompts),
-        difficulty=None,
-        score=cluster.score,
-        wait_for=lambda scores: scores,
-        waited_s=0,
-        start=cluster.start,
-        stop=SimpleNamespace(check=nothing),
-        record=SimpleNamespace(step=step, round=nothing, completions=nothing, start_clock=nothing),
-    )
+    loop = VirtualLoop(VirtualRun(config, Cluster(setup)), setup.steady)
     gc.disable()  # nothing here makes cycles, and looking for them takes a third of the time
     try:
-        (loop := Loop(cast(Run, run))).train()
+        loop.train()
     finally:
         gc.enable()
-    first = len(tallies) // 2 if setup.steady else 0
-    return _predict(tallies[first:], *(readings[-1] - readings[first]).tolist())
+    first = len(loop.tallies) // 2 if setup.steady else 0
+    return _predict(loop.tallies[first:], *(loop.readings[-1] - loop.readings[first]).tolist())
+
+
+def _nothing(*_: Any) -> None:
+    """In place of whatever a run would write."""
+
+
+class VirtualRun:
+    """What the loop asks of a `Run`."""
+
+    difficulty, waited_s = None, 0.0
+    save = save_on_the_way_out = finish = texts = _nothing
+    stop = SimpleNamespace(check=_nothing)
+    record = SimpleNamespace(
+        **dict.fromkeys(("start_clock", "round", "completions", "step"), _nothing)
+    )
+
+    def __init__(self, config: Config, cluster: "Cluster") -> None:
+        self.config, self.state, self.data = config, State(), SimpleNamespace(train=cluster.prompts)
+        self.sampler = self.learner = cluster
+        self.score, self.start = cluster.score, cluster.start
+
+    def wait_for(self, scores: Scores) -> Scores:
+        return scores
+
+
+class VirtualLoop(Loop):
+    """Keeps each step's counts and clock readings, and can stop at the steady state."""
+
+    def __init__(self, run: VirtualRun, steady: bool) -> None:
+        super().__init__(cast(Run, run))
+        self.cluster, self.steady = run.sampler, steady
+        self.tallies: list[Tally] = []
+        self.readings = [self.cluster.reading()]
+
+    def finish_step(self) -> None:
+        self.tallies.append(self.state.closed[0].tally)
+        self.readings.append(self.cluster.reading())
+        super().finish_step()
+
+    def is_over(self) -> bool:
+        if not self.steady:
+            return super().is_over()
+        is_settled = self.state.version >= 2 * (self.config.staleness + 2)
+        return is_settled and self.cluster.begun >= LEAST_ROUNDS
 
 
 class Prompts:
@@ -124,7 +144,7 @@ class Cluster:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.rng = setup, random.Random(setup.config.seed)
         self.prompts = Prompts(setup, self.rng)
-        self.workers = [Worker[Round](setup.costs) for _ in range(setup.workers)]
+        self.workers = [VirtualWorker[Round](setup.speeds) for _ in range(setup.workers)]
         self.loads = np.zeros(setup.workers, int)
         self.events: list[
             tuple[float, int]
@@ -163,8 +183,8 @@ class Cluster:
 
     def step(self, groups: Sequence[PromptGroup]) -> dict[str, float]:
         tokens = sum(len(member.sample.tokens) for item in groups for member in item.group.members)
-        costs = self.setup.costs
-        took_s = costs.step_s + costs.trained_token_s * tokens / self.setup.learners
+        speeds = self.setup.speeds
+        took_s = speeds.step_s + speeds.trained_token_s * tokens / self.setup.learners
         return {"grad_norm": 1.0, "took_s": took_s}
 
     @contextmanager
@@ -184,7 +204,7 @@ class Cluster:
     def _end_step(self) -> None:
         assert self.stepping, "the loop waits, yet nothing is under way"
         (self.clock_s, future, metrics), self.stepping = self.stepping, None
-        self.paused_s += self.setup.costs.sync_s
+        self.paused_s += self.setup.speeds.sync_s
         self.version += 1
         future.set_result(metrics)
 

@@ -1,20 +1,20 @@
-"""Measure a run's costs from its logs."""
+"""Measure a run's speeds from its logs."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
+from ngu.analysis.spans import elapsed, union
+from ngu.analysis.times import Times
 from ngu.errors import NguError
-from ngu.profile.times import Times
-from ngu.run.spans import elapsed, union
-from ngu.simulate.machines import Costs, Worker
+from ngu.simulate.machines import Speeds, VirtualWorker
 
 REPLAYED = 600  # rounds
 MOST_WORKERS = 4
 
 
-def fit_costs(times: Times) -> Costs:
+def fit_speeds(times: Times) -> Speeds:
     run = times.run
     if len(run.steps) < 2:
         raise NguError(f"{run.folder} needs two steps before its speed can be measured")
@@ -24,7 +24,7 @@ def fit_costs(times: Times) -> Costs:
     per_token = float(np.clip(per_token, 0, learner_s.mean() / tokens.mean()))
     step_s = float(learner_s.mean() - per_token * tokens.mean())
     sync_s = float(run.column("sync_s")[1:].mean())
-    learner = Costs(0, 0, step_s, per_token * learners(times), sync_s)
+    learner = Speeds(0, 0, step_s, per_token * learners(times), sync_s)
     decode_s, sequence_s = _fit_decoding(times)
     return replace(learner, decode_s=decode_s, sequence_s=sequence_s)
 
@@ -51,8 +51,8 @@ def _fit_decoding(times: Times) -> tuple[float, float]:
             replays.append((moments[places], [lengths[place].tolist() for place in places]))
 
     def errors(decode_s: float, sequence_s: float) -> np.ndarray:
-        costs = Costs(decode_s, sequence_s, 0, 0, 0)
-        return np.concatenate([_replay(costs, *replay) for replay in replays])
+        speeds = Speeds(decode_s, sequence_s, 0, 0, 0)
+        return np.concatenate([_replay(speeds, *replay) for replay in replays])
 
     # For each share of the time that does not depend on the load, find the scale with no bias.
     fits, scale = list[tuple[float, float, float]](), 1e-2
@@ -67,9 +67,9 @@ def _fit_decoding(times: Times) -> tuple[float, float]:
     return min(fits)[1:]
 
 
-def _replay(costs: Costs, moments: np.ndarray, lengths: list[list[int]]) -> np.ndarray:
+def _replay(speeds: Speeds, moments: np.ndarray, lengths: list[list[int]]) -> np.ndarray:
     """The logarithm of modelled over measured time, for rounds that end before the last starts."""
-    worker: Worker[int] = Worker(costs)
+    worker: VirtualWorker[int] = VirtualWorker(speeds)
     ends = np.zeros(len(moments))
     for place, start_s in enumerate([*moments[:, 0].tolist(), math.inf]):
         while (now_s := worker.next_s()) < start_s:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Costs:
+class Speeds:
     """In seconds."""
 
     decode_s: float  # a decode step, whatever its size
@@ -20,14 +20,14 @@ class Costs:
     sync_s: float
 
 
-class Worker(Generic[T]):
+class VirtualWorker(Generic[T]):
     """Each decode step draws a token for every sequence, so it slows down as they grow in number.
 
     Progress is counted in decode steps, in which a sequence's end is known from its start.
     """
 
-    def __init__(self, costs: Costs) -> None:
-        self.costs, self.steps, self.at_s, self.busy_s = costs, 0.0, 0.0, 0.0
+    def __init__(self, speeds: Speeds) -> None:
+        self.speeds, self.steps, self.at_s, self.busy_s = speeds, 0.0, 0.0, 0.0
         self.sequences: list[float] = []  # heaps, of the step at which each ends
         self.rounds: list[tuple[float, int, T]] = []
         self._order = count()
@@ -61,4 +61,4 @@ class Worker(Generic[T]):
         self.at_s = now_s
 
     def _pace(self) -> float:
-        return self.costs.decode_s + self.costs.sequence_s * len(self.sequences)
+        return self.speeds.decode_s + self.speeds.sequence_s * len(self.sequences)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ngu.profile.times import Times
-from ngu.run.stored import Stored
+from ngu.analysis.stored import Stored
+from ngu.analysis.times import Times
 from ngu.simulate.cluster import Prediction, Setup, simulate
-from ngu.simulate.fit import fit_costs, learners
+from ngu.simulate.fit import fit_speeds, learners
 from ngu.simulate.workload import Observed
 
 ENDLESS = 1_000_000  # prompts, for data that no run gets through
@@ -22,7 +22,7 @@ def setup_of(run: Stored) -> Setup:
         config=replace(run.config, steps=max(len(run.steps), 1), max_sampled_tokens=None),
         workers=max(round(sum(worker.service_s for worker in times.workers) / times.end_s), 1),
         learners=learners(times),
-        costs=fit_costs(times),
+        speeds=fit_speeds(times),
         workload=Observed(run.rounds),
         prompts=distinct if distinct < len(firsts) else ENDLESS,
     )
@@ -40,8 +40,10 @@ def best_split(setup: Setup, gpus: int) -> list[tuple[Setup, Prediction]]:
 
     # Start where the learner would just keep up with unhindered workers, and climb while it gains.
     half, plenty = gpus // 2, 10_000 * gpus
-    costs = replace(setup.costs, step_s=0)
-    unhindered = simulate(replace(setup, config=config, costs=costs, learners=plenty, workers=half))
+    speeds = replace(setup.speeds, step_s=0)
+    unhindered = simulate(
+        replace(setup, config=config, speeds=speeds, learners=plenty, workers=half)
+    )
     need = plenty * unhindered.learner_busy
     best = min(max(math.ceil(gpus * need / (need + half)), 1), gpus - 1)
     speed(best)

@@ -8,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ngu import closed_form
-from ngu.run.stored import Rounds
+from ngu.analysis import closed_form
+from ngu.analysis.stored import Rounds
 
 
 class Workload(Protocol):

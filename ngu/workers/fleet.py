@@ -111,7 +111,8 @@ class Fleet:
             try:
                 self._follow(read_roster(self.config))
             except NguError as error:
-                if complaint != (complaint := str(error)):
+                if complaint != str(error):
+                    complaint = str(error)
                     log.warning(f"The workers stay as they are: {complaint}")
 
     def _follow(self, urls: list[str]) -> None:

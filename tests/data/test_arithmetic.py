@@ -20,7 +20,7 @@ def test_the_ladder_is_right_distinct_and_balanced():
 
 def test_the_task_brings_its_own_held_out_set_with_buckets(load):
     data = load("arithmetic", eval_every=1, seed=5)
-    assert [(p.prompt, p.bucket) for p in data.eval] == [
+    assert [(p.prompt, p.label) for p in data.eval] == [
         ([{"role": "user", "content": row["question"]}], row["rung"])
         for row in ladder(held_out=True)
     ]

@@ -33,7 +33,7 @@ def test_flags_name_other_columns_in_any_case_and_nested(load):
     row = {"Task": "Q?", "answer": "no", "meta": {"gold": 7}, "Level": 2.0}
     flags = {"prompt_column": "task", "answer_column": "meta.gold", "bucket_column": "level"}
     (problem,) = load([row], **flags).train
-    assert (problem.prompt, problem.answer, problem.bucket) == (ASK, "7", "2")
+    assert (problem.prompt, problem.answer, problem.label) == (ASK, "7", "2")
     assert problem.columns["Level"] == problem.columns["level"] == 2.0
 
 

@@ -29,4 +29,4 @@ def test_any_change_to_what_is_trained_or_evaluated_changes_the_fingerprint(load
 
 def test_only_the_evaluation_set_needs_the_bucket_column(load, sums):
     data = load(sums([1]), held=[sums([2])[0] | {"level": 3}], bucket_column="level")
-    assert (data.train[0].bucket, data.eval[0].bucket) == (None, "3")
+    assert (data.train[0].label, data.eval[0].label) == (None, "3")

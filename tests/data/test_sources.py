@@ -67,7 +67,7 @@ def test_an_id_names_its_config_and_split(load, sums, tmp_path):
 
 def test_named_evaluation_sets_become_buckets(load, sums):
     data = load(sums([0]), held={"easy": sums([1]), "hard": sums([2, 3])})
-    assert [problem.bucket for problem in data.eval] == ["easy", "hard", "hard"]
+    assert [problem.label for problem in data.eval] == ["easy", "hard", "hard"]
 
 
 def test_objects_that_are_not_finite_plain_data_are_refused(load, sums, monkeypatch):

@@ -22,7 +22,7 @@ from bench.shapes import CONTEXT, random_model
 from ngu.kernels import dispatch
 from ngu.kernels.advantages import token_advantages
 from ngu.kernels.loss import Objective, head_loss
-from ngu.kernels.paged_attention import Scores, tile_rows
+from ngu.kernels.paged_attention import AttentionRule, tile_rows
 from ngu.learner.weights import Weights
 from ngu.model.fused import FusedModel
 from ngu.model.tree import Tree
@@ -52,7 +52,7 @@ def launch_everything(shape):
     weights = Weights(model, dtype, 0.0)
     head = replace(model.head, cap=cap)
     if cap:
-        model.layers[0].scores = Scores(0.25, 100, cap)
+        model.layers[0].scores = AttentionRule(0.25, 100, cap)
 
     kv_heads = config.num_key_value_heads
     cache = torch.empty(2, 2 * kv_heads, 1 << 16, config.head_dim, dtype=dtype, device=META)

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from ngu.kernels.paged_attention import Context, Part, Scores, paged_attention, tile_rows
+from ngu.kernels.paged_attention import AttentionRule, Context, Part, paged_attention, tile_rows
 from tests.kernels.compare import DTYPES, assert_near
 
 PAGE = 16
@@ -50,7 +50,11 @@ def build(runs, shared_completion, group, device):
 @pytest.mark.parametrize("runs", [DECODE, PREFILL], ids=["decode", "prefill"])
 @pytest.mark.parametrize(
     ("group", "kv_heads", "size", "scores"),
-    [(7, 2, 64, Scores(0.125)), (2, 1, 128, Scores(0.1, 70)), (1, 1, 24, Scores(0.5, 3, 2.0))],
+    [
+        (7, 2, 64, AttentionRule(0.125)),
+        (2, 1, 128, AttentionRule(0.1, 70)),
+        (1, 1, 24, AttentionRule(0.5, 3, 2.0)),
+    ],
 )
 def test_matches_dense_attention(kernels, dtype, runs, group, kv_heads, size, scores):
     context, seen = build(runs, runs is PREFILL, group, kernels)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ngu.batch import PromptGroup
 from ngu.chain import Group, Scored
-from ngu.kernels.paged_attention import Scores
+from ngu.kernels.paged_attention import AttentionRule
 from ngu.learner.packing import deal, pack
 from ngu.model import tree as tree_module
 from ngu.model.tree import Tree
@@ -60,7 +60,7 @@ def test_varlen_layout_means_what_the_mask_means(window, monkeypatch):
 
     monkeypatch.setattr(tree_module, "_varlen_kernel", lambda: flash)
     sequences = [[1, 2, 3, 4, 5], [1, 2, 3], [1, 2, 3, 7, 7, 7], [1, 9], [4, 4]]
-    tree, scores = Tree([np.array(s) for s in sequences], CPU), Scores(0.3, window)
+    tree, scores = Tree([np.array(s) for s in sequences], CPU), AttentionRule(0.3, window)
     q, kv = torch.randn(2, len(tree.tokens), 4, 8, generator=torch.Generator().manual_seed(0))
     assert_same_op(
         lambda q, kv: [tree.masked(q, kv, scores)],

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from ngu import NguError
+from ngu.analysis.intervals import interval, t_quantile
 from ngu.difficulty import Difficulty, Outcome
 from ngu.report import learning
 from ngu.report.__main__ import main
 from ngu.report.arms import find_runs, group
-from ngu.report.intervals import interval, t_quantile
 from tests import scripted
 from tests.pages.browser import showing
 

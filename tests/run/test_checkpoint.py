@@ -10,11 +10,13 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ngu import NguError
+from ngu.engine import TOY_PARAMETERS
 from ngu.errors import Interrupted
 from ngu.learner import storage
 from ngu.run import checkpoint
 from ngu.run.cli import parse
 from ngu.train import train
+from tests import runs
 from tests.audit import audit
 from tests.scripted import lines
 
@@ -115,14 +117,27 @@ def test_a_damaged_checkpoint_is_named(lab, name):
         lab.train(resume=True)
 
 
-def test_a_run_folder_of_format_1_resumes_whole(tmp_path, monkeypatch):
-    """It was stopped in mid-batch, with sequences in flight and chains that had been retried."""
-    stored = Path(__file__).parents[1] / "cases/format-1"
-    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
-    train(parse(["--resume", "--out", "run"]))
+@pytest.mark.parametrize(("version", "toy_parameters"), [(1, 0), (2, TOY_PARAMETERS)])
+def test_a_stored_run_folder_resumes_whole(tmp_path, monkeypatch, version, toy_parameters):
+    """Each was stopped in mid-batch, with sequences in flight and chains that had been retried."""
+    monkeypatch.setattr("ngu.engine.TOY_PARAMETERS", toy_parameters)  # the pace that made it
+    resume_stored(version, tmp_path, monkeypatch)
     fields = ("chain", "round", "version", "rewards", "lengths", "decision")
     resumed, unbroken = (
         [[line[name] for name in fields] for line in lines(folder, "rounds")]
         for folder in ("run", "unbroken")
     )
     assert resumed == unbroken
+
+
+def test_format_1_loses_nothing_at_todays_pace_either(tmp_path, monkeypatch):
+    config = resume_stored(1, tmp_path, monkeypatch)
+    assert audit("run")["contrast"] == sum(line["groups"] for line in lines("run", "metrics"))
+    runs.assert_no_chain_is_lost(Path("run"), config.outstanding_rounds)
+
+
+def resume_stored(version, tmp_path, monkeypatch):
+    stored = Path(__file__).parents[1] / f"cases/format-{version}"
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
+    train(config := parse(["--resume", "--out", "run"]))
+    return config

@@ -4,39 +4,38 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ngu import Config, NguError, closed_form
-from ngu.profile.times import Times
-from ngu.run.stored import Stored
+from ngu import Config, NguError
+from ngu.analysis.stored import Stored
+from ngu.analysis.times import Times
 from ngu.simulate.__main__ import main
 from ngu.simulate.cluster import Setup, simulate
-from ngu.simulate.fit import fit_costs
-from ngu.simulate.machines import Costs, Worker
+from ngu.simulate.fit import fit_speeds
+from ngu.simulate.machines import Speeds, VirtualWorker
 from ngu.simulate.setups import setup_of
 from ngu.simulate.workload import Described
 from tests.profile.test_profile import ran, stored
 
-FREE_LEARNER = Costs(0.01, 0, 0, 0, 0)
+FREE_LEARNER = Speeds(0.01, 0, 0, 0, 0)
 
 
-def setup(rates, workers=4, costs=FREE_LEARNER, spread=0.5, **settings):
+def mean_rounds(q, k, p):
+    return 1 / (1 - p * (1 - q) ** k)
+
+
+def group_chance(q, k, p):
+    return (1 - (1 - q) ** k) * mean_rounds(q, k, p) - q**k
+
+
+def setup(rates, workers=4, speeds=FREE_LEARNER, spread=0.5, **settings):
     config = Config(**{"sampler": "vllm", "prompts_per_batch": 32, "steps": 40} | settings)
-    return Setup(config, workers, 1, costs, Described(rates, 100, spread, 2000), 100_000)
-
-
-@pytest.mark.parametrize(
-    ("q", "k", "p", "samples", "group"),
-    [(0.01, 4, 0.95, 45.749, 0.4507), (0.25, 4, 0.95, 5.719, 0.9735), (0.9, 32, 0, 32, 0.9657)],
-)
-def test_the_closed_forms_known_values(q, k, p, samples, group):
-    assert k * closed_form.mean_rounds(q, k, p) == pytest.approx(samples, abs=1e-3)
-    assert closed_form.group_chance(q, k, p) == pytest.approx(group, abs=1e-4)
+    return Setup(config, workers, 1, speeds, Described(rates, 100, spread, 2000), 100_000)
 
 
 @pytest.mark.parametrize(("k", "p", "staleness"), [(4, 0.75, 1), (2, 0.5, 0), (8, 0, 2)])
 def test_it_matches_the_closed_forms(k, p, staleness):
     rates, settings = np.array([0.02, 0.2, 0.6, 0.95]), {"max_age": -1, "staleness": staleness}
     given = setup(list(rates), samples_per_round=k, retry_prob=p, steps=80, **settings)
-    rounds, groups = closed_form.mean_rounds(rates, k, p), closed_form.group_chance(rates, k, p)
+    rounds, groups = mean_rounds(rates, k, p), group_chance(rates, k, p)
     predicted = simulate(given)
     assert predicted.rounds_per_chain == pytest.approx(rounds.mean(), rel=0.04)
     assert predicted.groups_per_chain == pytest.approx(groups.mean(), rel=0.05)
@@ -47,7 +46,7 @@ def test_it_matches_the_closed_forms(k, p, staleness):
 
 def test_times_that_can_be_worked_out_by_hand():
     """32 rounds of 4 x 100 tokens take 1 s. All are trained on, which takes 3 s and a sync of 1."""
-    given = setup([0.5], costs=Costs(0.01, 0, 3, 0, 1), spread=0, retry_prob=0, refill=False)
+    given = setup([0.5], speeds=Speeds(0.01, 0, 3, 0, 1), spread=0, retry_prob=0, refill=False)
     waves = simulate(replace(given, config=replace(given.config, staleness=0)))
     assert (waves.tokens_per_s, waves.idle, waves.lag) == pytest.approx((12_800 / 5, 0.6, 0))
     turns = simulate(replace(given, config=replace(given.config, sampler="embedded")))
@@ -66,7 +65,7 @@ def test_the_steady_state_leaves_the_warm_up_out(monkeypatch):
 
 
 def test_a_worker_slows_down_with_its_load():
-    worker = Worker(Costs(1, 0.5, 0, 0, 0))
+    worker = VirtualWorker(Speeds(1, 0.5, 0, 0, 0))
     worker.add("a", [2, 4], 0)
     assert (worker.next_s(), worker.end_next()) == (4, [])
     worker.add("b", [1, 1], 5.5)
@@ -90,7 +89,7 @@ def test_speeds_are_recovered_from_the_log_of_a_token_by_token_worker(tmp_path):
         {"wall_s": -1, "sync_s": 0.5, "learner_s": took_s, "trained_tokens": total}
         for took_s, total in zip((9, 3, 5, 4), trained, strict=True)
     ]
-    assert list(vars(fit_costs(Times(run))).values()) == pytest.approx(
+    assert list(vars(fit_speeds(Times(run))).values()) == pytest.approx(
         [0.01, 4e-4, 2, 0.01, 0.5], rel=0.1
     )
 

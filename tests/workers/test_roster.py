@@ -3,8 +3,8 @@
 import pytest
 
 from ngu import NguError
+from ngu.analysis.stored import Stored
 from ngu.errors import Interrupted
-from ngu.run.stored import Stored
 from tests import runs
 from tests import scripted as rows
 from tests.audit import audit

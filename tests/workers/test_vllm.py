@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from ngu import NguError
 from ngu.errors import Interrupted
+from ngu.evaluate.__main__ import main as evaluate_main
 from ngu.learner.learner import Learner
 from ngu.model.tree import Tree
 from ngu.rollout import derive_seed
@@ -191,6 +192,41 @@ def test_pitfall_35_resuming_loses_no_chain_on_either_sampler(lab, servers):
 
 
 @pytest.mark.skipif(ON_GPUS, reason="two ranks would need the servers' GPU")
+def test_a_checkpoint_is_evaluated_on_workers_with_its_own_sampling(lab, servers):
+    """So narrow a nucleus is greedy, and so both samplers must draw the same."""
+    checkpoint, outcomes = lab.train(steps=3, lr=0.03), []
+    lab.reward.write_text(
+        "def digits(completion_ids): return [sum(t) / 999 for t in completion_ids]"
+    )
+    flags = [
+        str(checkpoint),
+        f"--data={lab.data}",
+        "--samples=40",
+        "--top-p=0.01",
+        "--dtype=float32",
+    ]
+    for sampler in ([], ["--sampler=vllm", "--vllm-urls", *(server.url for server in servers)]):
+        evaluate_main([*flags, f"--out={lab.root / 'scores'}", *sampler])
+        outcomes.append(json.loads((lab.root / "scores").read_text())["outcomes"])
+    assert sum(a == b for a, b in zip(*outcomes, strict=True)) >= 39  # a near tie may flip
+    assert len({outcome["reward"] for outcome in outcomes[0]}) > 1
+
+
+def test_a_worker_joins_and_another_leaves_by_the_roster(lab, servers):
+    (roster := lab.root / "roster").write_text(servers[0].url)
+
+    def swap(loop):
+        roster.write_text(servers[1].url)
+        if [worker.serving for worker in loop.sampler.fleet.workers] == [False, True]:
+            raise Interrupted(signal.SIGINT)
+
+    lab.after("finish_step", swap)
+    with pytest.raises(Interrupted):
+        lab.train(**using(vllm_roster=roster, steps=999))
+    assert set(lab.column("rounds", "worker")) == {0, 1} and audit(lab.out)["contrast"]
+    runs.assert_no_chain_is_lost(lab.out, 4)
+
+
 def test_two_ranks_sync_two_workers(lab, servers):
     runs.finish(lab.start(launcher=runs.torchrun(2), **using(*servers, staleness=0, lora_rank=2)))
     assert max(lab.column("metrics", "logp_gap")) < TOLERANCE

@@ -16,23 +16,19 @@ def longer_than(rounds: ArrayLike, q: ArrayLike, k: int, p: float) -> np.ndarray
     return (p * (1 - np.asarray(q)) ** k) ** np.asarray(rounds)
 
 
-def mean_rounds(q: ArrayLike, k: int, p: float) -> np.ndarray:
-    return 1 / (1 - longer_than(1, q, k, p))
-
-
-def group_chance(q: ArrayLike, k: int, p: float) -> np.ndarray:
-    """With unlimited T."""
-    return (1 - longer_than(1, q, k, 1)) * mean_rounds(q, k, p) - np.asarray(q) ** k
-
-
 def fit_rates(passed: np.ndarray, drawn: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The likeliest population behind C chains' counts, by expectation-maximisation.
 
     Returns a few distributions over RATES, and for each chain which of them is its own.
     A stopping rule that looks only at past samples does not bias it.
     """
-    pairs, places, counts = np.unique(drawn << 32 | passed, return_inverse=True, return_counts=True)
-    wins, losses = (pairs & 0xFFFFFFFF)[:, None], ((pairs >> 32) - (pairs & 0xFFFFFFFF))[:, None]
+    # Each distinct pair of counts is worked out once. As one number, pairs sort far faster.
+    base = int(drawn.max()) + 1
+    pairs, places, counts = np.unique(
+        drawn * base + passed, return_inverse=True, return_counts=True
+    )
+    samples, wins = np.divmod(pairs[:, None], base)
+    losses = samples - wins
     logs = wins * np.log(RATES.clip(1e-300)) + losses * np.log((1 - RATES).clip(1e-300))
     likelihood = np.exp(logs - logs.max(1, keepdims=True))
     weights = np.full(len(RATES), 1 / len(RATES))

@@ -14,11 +14,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ngu.analysis.spans import spans
 from ngu.chain import EPS
-from ngu.config import read_settings, unchecked
+from ngu.config import unchecked
 from ngu.errors import NguError
-from ngu.run.folder import FORMAT
-from ngu.run.spans import spans
+from ngu.run.folder import CONFIG, FORMAT, is_run
+from ngu.settings import read_settings
 
 BLOCK_BYTES = 16 << 20
 READINGS = 20_000  # of GPUs, at most
@@ -104,9 +105,9 @@ class Rounds:
 
 class Stored:
     def __init__(self, folder: Path) -> None:
-        self.folder, path = folder, folder / "config.toml"
-        if not path.is_file():
-            raise NguError(f"{folder} is not a run folder: it has no config.toml")
+        self.folder, path = folder, folder / CONFIG
+        if not is_run(folder):
+            raise NguError(f"{folder} is not a run folder: it has no {CONFIG}")
         version = re.match(rb"# ngu run folder, format (\d+)", path.read_bytes())
         if version and int(version[1]) > FORMAT:
             raise NguError(f"{folder} has format {int(version[1])}, from a newer ngu: upgrade")

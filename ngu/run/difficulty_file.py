@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ngu.difficulty import TRAINING_SAMPLES, Difficulty
 from ngu.errors import NguError
-from ngu.evaluate.measure import measure
 from ngu.rewards.fingerprint import digest
 from ngu.run.folder import difficulty_of, replace_text
+from ngu.run.measure import measure
 from ngu.run.rig import Rig
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def shared_difficulty(rig: Rig, checkpoint: Path | None, with_training: bool) ->
     config, data, weights = rig.config, rig.data, str(checkpoint or rig.config.model)
     path = Path(str(config.difficulty)).expanduser()
     if path.suffix.lower() != ".json":  # a folder, with a file for each thing that was measured
-        sampling = config.eval_temperature or config.temperature, config.eval_top_p
+        sampling = config.evaluation_temperature, config.eval_top_p
         cutting = config.max_new_tokens, config.difficulty_samples, config.bucket_rule
         inputs = weights, data.fingerprint, rig.scorer.fingerprint, with_training
         inherited = difficulty_of(checkpoint) if checkpoint else None

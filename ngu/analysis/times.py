@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from ngu.analysis.spans import covered, elapsed, spans, union
+from ngu.analysis.stored import Stored
 from ngu.errors import NguError
-from ngu.run.spans import covered, elapsed, spans, union
-from ngu.run.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,8 @@ class Times:
         service = self._service(number, places)
         # Where several apply, the first counts.
         parts = {"sync": self.sync} | ({} if self.overlaps else {"learner's turn": self.learning})
-        parts["evaluation and saving"] = union(
-            self.evaluation, self.saving[: 0 if self.overlaps else None]
-        )
+        pauses = self.evaluation if self.overlaps else union(self.evaluation, self.saving)
+        parts["evaluation and saving"] = pauses
         shares = _shares(parts | {"busy": self.generating[places]}, service)
         idle = max(1 - sum(shares.values()), 0)
         if not self.overlaps:  # it stands still, rounds and all, while the loop waits for a reward

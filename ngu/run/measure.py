@@ -1,35 +1,17 @@
-"""Draw and grade the samples of an evaluation."""
+"""Draw and grade a fixed number of samples for each problem."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from ngu.chain import EPS
 from ngu.difficulty import Outcome
-from ngu.evaluate.summary import summarise
 from ngu.problem import Problem
 from ngu.rewards import Scores
 from ngu.rollout import EVALUATION_ROUND, Round, Sample, Sampling, derive_seed
 from ngu.run.rig import Rig
-
-
-def evaluate(rig: Rig) -> dict[str, Any]:
-    """A line of eval.jsonl, but for its step."""
-    problems: Sequence[Problem] = rig.data.eval
-    difficulty, samples = rig.difficulty, rig.config.eval_samples
-    if difficulty and difficulty.rule == "nearest":
-        problems = [problem for problem in problems if problem.key in difficulty.buckets]
-    # Every evaluation of a run uses the same seeds, so that less of a change is noise.
-    outcomes = measure(rig, problems, samples, "eval")
-    return summarise(outcomes, samples, difficulty) | {
-        "samples": samples,
-        "ungraded": len(problems) - len(outcomes),
-        "overlap": rig.data.overlap,
-        "outcomes": [asdict(outcome) for outcome in outcomes],
-    }
 
 
 @dataclass
@@ -57,7 +39,7 @@ def measure(rig: Rig, problems: Sequence[Problem], samples: int, purpose: str) -
                 yield round_
 
     waiting, done, outcomes, waited_s = rounds(), 0, [], rig.waited_s
-    sampling = Sampling(config.eval_temperature or config.temperature, config.eval_top_p)
+    sampling = Sampling(config.evaluation_temperature, config.eval_top_p)
     with rig.sampler.aside(sampling):
         while done < len(problems):
             rig.stop.check()
@@ -87,4 +69,4 @@ def _outcome(problem: Problem, rounds: list[Scores]) -> Outcome | None:
     vectors = [vector for scores in rounds for vector in scores.tests]
     is_regular = len(vectors) == len(rewards) and len(set(map(len, vectors))) == 1
     tests = [sum(column) for column in zip(*vectors, strict=True)] if is_regular else []
-    return Outcome(problem.key, passes, fmean(rewards), tests, problem.bucket)
+    return Outcome(problem.key, passes, fmean(rewards), tests, problem.label)

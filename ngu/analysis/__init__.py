@@ -1,0 +1,1 @@
+"""Reading run folders, and the arithmetic that the report, the profile and the simulator share."""

@@ -1,0 +1,58 @@
+"""Whether a run may go on from a checkpoint: its own, or another run's."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ngu.config import HARDWARE, Config, flag
+from ngu.errors import NguError
+from ngu.rewards import Scorer
+from ngu.run.folder import is_checkpoint
+
+if TYPE_CHECKING:
+    from ngu.data import Data
+
+# A resumed run may change these. Data and rewards are compared by content, not by name.
+FREE_ON_RESUME = HARDWARE | {
+    *("out", "resume", "steps", "max_sampled_tokens", "data", "eval_data", "reward"),
+    *("reward_timeout_s", "reward_overlap", "eval_every", "save_every", "keep_checkpoints"),
+    *("tensorboard", "wandb_project"),
+}
+
+
+def check_resumable(
+    config: Config, saved: dict[str, Any], data: "Data", scorer: Scorer, checkpoint: Path
+) -> None:
+    now, before = asdict(config), asdict(Config(**saved["settings"]))
+    changed = [
+        flag(name) for name in now if name not in FREE_ON_RESUME and now[name] != before[name]
+    ]
+    if saved["data"] != data.fingerprint:
+        changed.append("the data")
+    if saved["rewards"] != scorer.fingerprint:
+        changed.append("the rewards")
+    if changed:
+        raise NguError(
+            f"cannot resume: {' and '.join(changed)} changed since {checkpoint}. "
+            "To go on differently, start a new run with that checkpoint as --init-from"
+        )
+    if config.steps < saved["loop"]["version"]:
+        raise NguError(f"{checkpoint} is already past --steps {config.steps}")
+
+
+def starting_point(config: Config) -> Path | None:
+    if config.init_from is None:
+        return None
+    path = Path(config.init_from)
+    if not is_checkpoint(path):
+        raise NguError(f"--init-from {path} is not a checkpoint of ngu. For a model, use --model")
+
+    from ngu.run.checkpoint import read_state
+
+    before = Config(**read_state(path)[0]["settings"])
+    for name in ("lora_rank", "lora_alpha", "lora_targets"):
+        if getattr(before, name) != getattr(config, name):
+            raise NguError(f"--init-from {path} needs {flag(name)} {getattr(before, name)}")
+    if Path(before.model).name != Path(config.model).name:
+        raise NguError(f"--init-from {path} needs --model {before.model}, which it started from")
+    return path
