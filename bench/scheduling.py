@@ -24,6 +24,8 @@ from bench import timing
 from ngu import Config
 from ngu.analysis.stored import Stored
 from ngu.analysis.times import Times
+from ngu.pages import plots
+from ngu.profile.sections import draw_timeline
 from ngu.simulate.cluster import Setup, simulate
 from ngu.simulate.setups import setup_of
 from ngu.train import train
@@ -123,6 +125,17 @@ def on_scripts(root: Path, jobs: int) -> dict[str, Any]:
     return results
 
 
+def draw_timelines(root: Path, path: Path) -> None:
+    """Sixteen workers, as the profile draws them."""
+    with plots.style():
+        names = ("synchronous", "ngu")
+        figure, panels = plots.panels(("Synchronous NGU", "ngu"), "seconds", "workers", size=(5, 3))
+        for name, panel in zip(names, panels, strict=True):
+            draw_timeline(Times(Stored(root / f"16 workers, {name}")), panel)
+            panel.set_xlim(0, 45)
+        path.write_bytes(plots.svg(figure))
+
+
 def begins_with_digits(completions: list[str]) -> list[float]:
     return [float(text[:3].isdigit()) for text in completions]
 
@@ -166,10 +179,12 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for part in args.parts:
-            results = parts[part]((args.keep or Path(folder)) / part, args.jobs)
+            results = parts[part](root := (args.keep or Path(folder)) / part, args.jobs)
             for name, result in results.items():
                 print(name, result)
             timing.save(args.results, part, results)
+            if part == "scripted":
+                draw_timelines(root, args.results.with_name("timelines.svg"))
 
 
 if __name__ == "__main__":

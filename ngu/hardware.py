@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,11 +55,13 @@ def free_bytes(device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def repeatable(strict: bool) -> Iterator[None]:
+def repeatable(device: torch.device, strict: bool) -> Iterator[None]:
     """On a GPU, attention's and indexing's gradients are otherwise summed in any order."""
     before = torch.get_deterministic_debug_mode()
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.set_deterministic_debug_mode("error" if strict else "warn")
+    if device.type == "cuda":
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        warnings.filterwarnings("ignore", "Flash Attention defaults to a non-deterministic")
+        torch.set_deterministic_debug_mode("error" if strict else "warn")
     try:
         yield
     finally:

@@ -38,7 +38,7 @@ def values(group, cap=None):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_golden_case(case):
     age = -1 if case["T"] is None else case["T"]
-    config = Config(max_age=age, advantage=case["mode"], accept=case["accept"])
+    config = Config(retry_prob=0.5, max_age=age, advantage=case["mode"], accept=case["accept"])
     # Here a null is a grader's failure, which voids the whole round.
     rounds = [
         (r["version"], [None] * case["K"] if None in r["rewards"] else r["rewards"])

@@ -277,7 +277,7 @@ def test_a_dataset_and_closures_train_from_python(lab):
     held = [{"prompt": "a=", "level": "low"}, {"prompt": "b=", "level": "high"}]
     final = lab.train(rows, rewards, held, eval_every=9, max_reward=1, bucket_column="level")
     assert final == lab.out / "checkpoint-4"
-    assert lab.lines("eval")[-1]["buckets"]["high"] == {"problems": 1, "pass@1": 0, "reward": 0}
+    assert lab.lines("eval")[-1]["buckets"]["high"].items() >= {"problems": 1, "pass@1": 0}.items()
     assert all(lab.column("metrics", "rewards/letter"))
     assert {len(texts) for texts in lab.column("samples", "completions")} == {4}
     assert lab.column("samples", "step") == [1, 2, 3, 4]

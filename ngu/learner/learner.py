@@ -59,7 +59,7 @@ class Learner:
     def step(self, groups: Sequence[PromptGroup]) -> dict[str, float]:
         with torch.cuda.device_of(self.weights.gradient):  # each thread has its own current device
             # Other models' code may have ops with no repeatable version.
-            with repeatable(strict=self.model.path == "fused"):
+            with repeatable(self.device, strict=self.model.path == "fused"):
                 metrics = self.backward(groups)
             grad_norm = self.weights.step(self.config.max_grad_norm)
         return {name: float(value) for name, value in metrics.items()} | {"grad_norm": grad_norm}

@@ -87,8 +87,8 @@ def _add_lora(config: Config, base: Any) -> Any:
         target_modules=targets if 0 < len(targets) == len(config.lora_targets) else "all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
     )
-    with torch.random.fork_rng():
-        torch.manual_seed(config.seed)
+    with torch.random.fork_rng(devices=[]):  # peft makes its layers on the CPU
+        torch.default_generator.manual_seed(config.seed)
         try:
             return peft.get_peft_model(base, lora)
         except ValueError as error:

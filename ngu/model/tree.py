@@ -5,7 +5,7 @@ it does not share with the one before. A shared prefix (system prompt, prompt, o
 completions) is thus computed once, and its gradient is the sum over all that follow it.
 """
 
-import importlib.util
+import importlib.metadata
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
@@ -135,7 +135,8 @@ def kernel_name(device: torch.device, dtype: torch.dtype, head_size: int, cap: f
 
 @cache
 def _has_flash_attn() -> bool:
-    return importlib.util.find_spec("flash_attn") is not None
+    """By distribution, since flash-attn-4 has a module of the same name and other functions."""
+    return any(importlib.metadata.distributions(name="flash-attn"))
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 
 from ngu.analysis.spans import depth
@@ -21,13 +22,8 @@ GPU_FIGURES = {"utilisation": "Utilisation", "memory_gb": "Memory, GB", "power_w
 
 def timeline(times: Times) -> Section:
     workers = times.workers[:MOST_STRIPS]
-    image, most = _strips(times, workers, height := max(240 // len(workers), 10))
-    rows = len(workers) + 1
-    figure, [panel] = plots.panels([""], "seconds", size=(11.3, 1 + rows * height / 80))
-    panel.imshow(image, aspect="auto", interpolation="none", extent=(0, times.last_s, rows, 0))
-    labels = [*(str(worker.number) for worker in workers), "learner"]
-    panel.set_yticks(np.arange(rows) + 0.75, labels, fontsize=9 if rows < 20 else 7)
-    panel.grid(False)
+    figure, [panel] = plots.panels([""], "seconds", size=(11.3, max(4.2, len(workers) / 7)))
+    most = draw_timeline(times, panel)
     panel.axvspan(times.end_s, times.last_s, color="white", alpha=0.6, linewidth=0)
     note = (
         f"Each worker's rounds in flight, up to {most:.0f}, coloured by their place in their "
@@ -146,6 +142,18 @@ def gpus(times: Times) -> Section:
 def _spread(name: str, values: np.ndarray, last: str) -> tuple[str, ...]:
     points = np.quantile(values, [0.5, 0.95, 1]) if len(values) else [0, 0, 0]
     return name, *(f"{point:.3g}" for point in points), last
+
+
+def draw_timeline(times: Times, panel: Axes) -> float:
+    """Returns the rounds in flight that fill a worker's strip."""
+    workers = times.workers[:MOST_STRIPS]
+    image, most = _strips(times, workers, max(240 // len(workers), 10))
+    labels = [*(str(worker.number) for worker in workers), "learner"]
+    extent = (0, times.last_s, len(labels), 0)
+    panel.imshow(image, aspect="auto", interpolation="none", extent=extent)
+    panel.set_yticks(np.arange(len(labels)) + 0.75, labels, fontsize=9 if len(labels) < 12 else 7)
+    panel.grid(False)
+    return most
 
 
 def _strips(times: Times, workers: list[WorkerTime], height: int) -> tuple[np.ndarray, float]:

@@ -25,7 +25,7 @@ def measure(rig: Rig, problems: Sequence[Problem], samples: int, purpose: str) -
     """Each purpose has seeds of its own. A problem that could not be graded has no outcome."""
     config, starts = rig.config, range(0, samples, EVALUATION_ROUND)
     attempts: deque[_Attempt] = deque()  # begun and not yet counted, oldest first
-    owners: dict[Round, _Attempt] = {}
+    owners: dict[int, _Attempt] = {}  # by the round's chain, as a sampler may return a copy
 
     def rounds() -> Iterator[Round]:
         for place, problem in enumerate(problems):
@@ -35,7 +35,7 @@ def measure(rig: Rig, problems: Sequence[Problem], samples: int, purpose: str) -
                 drawn = [Sample(derive_seed(config.seed, purpose, place, i)) for i in indices]
                 prompt = [int(token) for token in problem.tokens]
                 round_ = Round(place * len(starts) + number, number, prompt, drawn)
-                owners[round_] = attempt
+                owners[round_.chain] = attempt
                 yield round_
 
     waiting, done, outcomes, waited_s = rounds(), 0, [], rig.waited_s
@@ -44,7 +44,7 @@ def measure(rig: Rig, problems: Sequence[Problem], samples: int, purpose: str) -
         while done < len(problems):
             rig.stop.check()
             for round_ in rig.sampler.turn(lambda: next(waiting, None)):
-                attempt = owners.pop(round_)
+                attempt = owners.pop(round_.chain)
                 attempt.scores[round_.number] = rig.score(attempt.problem, round_)
             while attempts and _is_ready(attempts[0], may_wait=not owners):
                 attempt, done = attempts.popleft(), done + 1

@@ -38,6 +38,11 @@ def plan(tensors: Iterable[tuple[str, Tensor]]) -> Layout:
     return layout
 
 
+def nccl_version(device: torch.device) -> str:
+    """Empty on a CPU, where gloo does the work."""
+    return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else ""
+
+
 class Channel:
     """Rank 0 sends. No call waits longer than `timeout_s` for a peer."""
 

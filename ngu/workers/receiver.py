@@ -10,7 +10,7 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
-from ngu.workers.channel import Channel, Layout
+from ngu.workers.channel import Channel, Layout, nccl_version
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Invitation(WeightTransferInitInfo):
     size: int
     device: str
     timeout_s: float
+    nccl: str = ""  # the trainer's version, on a GPU
 
 
 @dataclass
@@ -36,6 +37,11 @@ class Receiver(WeightTransferEngine[Invitation, Update]):
         self.shutdown()
         if info.device != self.device.type:
             raise ValueError(f"the trainer is on {info.device}, and this worker on {self.device}")
+        if info.nccl != (ours := nccl_version(self.device)):
+            raise ValueError(
+                f"the trainer has NCCL {info.nccl} and this worker {ours}, which cannot connect. "
+                "Install the same torch for both"
+            )
         p = self.parallel_config
         rank = info.first_rank + p.data_parallel_index * p.world_size + p.rank
         self.channel = Channel((info.host, info.port), rank, info.size, self.device, info.timeout_s)

@@ -94,6 +94,7 @@ def start_workers(config: Config, longest: int) -> Iterator[list[Worker]]:
         *("--dtype", str(hardware.choose(config)[1]).removeprefix("torch.")),
         *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"),
         *("--weight-transfer-config", '{"backend": "ngu"}', "--disable-uvicorn-access-log"),
+        *("--gpu-memory-utilization", "0.9"),  # vLLM's default leaves none for weight sync
     ]
     workers = []
     with ExitStack() as stack:

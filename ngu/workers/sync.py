@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ngu.config import Config
 from ngu.model.base import Model
-from ngu.workers.channel import Channel, plan
+from ngu.workers.channel import Channel, nccl_version, plan
 from ngu.workers.client import WorkerError
 from ngu.workers.export import exported
 from ngu.workers.servers import Worker
@@ -75,6 +75,7 @@ class Sync:
             first = 1 + sum(sizes[other] for other in workers[: workers.index(worker)])
             info = {"host": address[0], "port": address[1], "first_rank": first, "size": size}
             info |= {"device": self.device.type, "timeout_s": timeout_s}
+            info |= {"nccl": version} if (version := nccl_version(self.device)) else {}
             await worker.client.call("/init_weight_transfer_engine", {"init_info": info}, PATIENCE)
 
         def host() -> None:

@@ -244,7 +244,7 @@ def test_a_file_imports_its_neighbours_and_later_edits_do_not_reach_the_run(tmp_
 @pytest.mark.parametrize(
     ("spec", "text", "message"),
     [
-        ("maths", "", "takes math, FILE.py:FUNCTION"),
+        ("maths", "", "takes math, .*FILE.py:FUNCTION"),
         ("absent.py:f", "", "cannot read the reward file absent.py"),
         ("absent:f", "", "No module named 'absent'"),
         ("mine.py:f", "def g(): pass", "no function f. It has: g"),

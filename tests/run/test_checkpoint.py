@@ -47,6 +47,7 @@ def test_pitfall_35_six_steps_equal_three_and_three(lab, settings, device):
 
 @pytest.mark.parametrize(("number", "turn"), [(signal.SIGINT, 3), (signal.SIGTERM, 21)])
 def test_pitfall_35_a_signal_in_mid_batch_saves_and_changes_nothing(lab, number, turn):
+    lab.monkeypatch.setattr("ngu.engine.TOY_PARAMETERS", 0)  # a token a turn, as for real models
     settings = {"staleness": 2, "eval_every": 2}
     lab.train(out=lab.root / "unbroken", **settings)
     lab.after("generate", lambda loop: loop.state.turns == turn and signal.raise_signal(number))

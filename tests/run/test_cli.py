@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from ngu import NguError
-from ngu.run.cli import main
+from ngu.run import cli
 from ngu.run.display import printable
 from ngu.train import train
 from tests import runs
@@ -95,7 +95,7 @@ def test_bad_input_gets_one_line_before_weights_load_and_leaves_no_folder(lab, s
     lab.monkeypatch.setattr("ngu.engine.load_engine", None)
     lab.monkeypatch.setattr(sys, "argv", ["train", *lab.flags(**settings)])
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
-        main(train)
+        cli.run(lambda args: train(cli.parse(args)))
     assert not lab.out.exists()
 
 
