@@ -81,13 +81,21 @@ class Difficulty:
         return [ends.get(passed, "medium") for passed in outcome.tests]
 
 
+def bucket_order(name: str) -> tuple[int, str]:
+    """Hardest first, then the data's own labels, and buckets of tests last."""
+    known = ["all", *QUARTILES, *NEAREST]
+    base = name.removesuffix(" tests")
+    return (known.index(base) if base in known else len(known)) + 100 * (base != name), name
+
+
 def parts(evaluation: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """An evaluation's scores by bucket, by bucket of tests and in all, each with its `size`."""
     buckets = {'"all"' if n == "all" else n: part for n, part in evaluation["buckets"].items()}
     tests = {f"{name} tests": part for name, part in evaluation.get("tests", {}).items()}
+    found = sorted((buckets | tests).items(), key=lambda item: bucket_order(item[0]))
     return {
         name: part | {"size": part["problems" if "problems" in part else "tests"]}
-        for name, part in (buckets | tests | {"all": evaluation}).items()
+        for name, part in (*found, ("all", evaluation))
     }
 
 

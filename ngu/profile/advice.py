@@ -35,6 +35,11 @@ def _lost_time(times: Times) -> str | None:
     if rewards > NOTABLE:
         flags = "--reward-workers" if times.overlaps else "--reward-workers and --reward-overlap"
         return f"The loop waits for rewards {rewards:.0%} of the time: raise {flags}."
+    if not times.overlaps:
+        return (
+            f"The sampler stands still {idle:.0%} of the time while rounds are scored and judged: "
+            "raise --staleness and --reward-overlap."
+        )
     if config.staleness == 0:
         return (
             f"Workers are idle {idle:.0%} of the time, as each synchronous batch waits for its "

@@ -9,7 +9,7 @@ import numpy as np
 from ngu.analysis.intervals import interval, shown
 from ngu.analysis.spans import elapsed
 from ngu.analysis.stored import Stored
-from ngu.difficulty import NEAREST, QUARTILES, Difficulty, Outcome, parts
+from ngu.difficulty import Difficulty, Outcome, bucket_order, parts
 from ngu.evaluate.summary import by_bucket, summarise
 from ngu.pages import plots
 from ngu.pages.page import Section, Table
@@ -91,12 +91,6 @@ def matthew(arms: list[Arm], title: str, difficulty: Difficulty | None) -> Secti
     )
     picture = plots.picture(figure, "gain in pass@1 against initial pass rate")
     return Section(title, note, legend, [picture], Table(("Gain", "0", *labels[1:]), rows))
-
-
-def bucket_order(name: str) -> tuple[int, str]:
-    known = ["all", *QUARTILES, *NEAREST]
-    base = name.removesuffix(" tests")
-    return (known.index(base) if base in known else len(known)) + 100 * (base != name), name
 
 
 def _reached(arm: Arm) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ngu.difficulty import bucket_order
 from ngu.pages import plots
 from ngu.pages.page import Excerpt, Section, Table
 from ngu.report.arms import Arm
-from ngu.report.learning import bucket_order
 
 DECISIONS = ("groups", "solved", "retried", "given_up", "no_contrast")
 BINS = 40  # of steps

@@ -128,6 +128,7 @@ GIVEN_UP = {"decision": "give_up", "reason": "failed", "round": 1}
     [
         (GAPPY, [(99, 1, 0)], {"staleness": 0}, "set --staleness 1"),
         (GAPPY, [(99, 1, 0)], {}, "too few to go round"),
+        (GAPPY, [(99, 1, 0)], {"sampler": "embedded"}, "scored and judged"),
         (GAPPY, [(99, 95, 0)], {}, "learner is the bottleneck"),
         (FULL, [(99, 95, 0)], {}, "learner is the bottleneck"),
         (FULL, [(60, 1, 30)], {}, "weight sync"),
