@@ -17,7 +17,7 @@ from ngu.errors import NguError
 
 FORMAT = 2  # of the logs; config.toml starts with it
 WORKER_LOGS = "vllm-*.log"  # all that a failed start-up leaves
-JOURNALS = ("metrics", "rounds", "samples", "events", "gpus")
+JOURNALS = ("metrics", "rounds", "samples", "eval", "events", "gpus")
 CONFIG = "config.toml"
 DIFFICULTY = "difficulty.json"
 STATE = "resume/state.safetensors"  # inside a checkpoint
@@ -96,23 +96,21 @@ class Logs:
     ) -> None:
         """Whatever was logged of `first_step` or later, and beyond `sizes`, is dropped."""
         replace_text(folder / CONFIG, f"# ngu run folder, format {FORMAT}\n{config.to_toml()}")
+        self.evaluations: list[dict[str, Any]] = []  # the first and the latest
+        # An evaluation comes after its step's checkpoint, so it is kept by step and not by size.
+        sizes = sizes | {"eval": self._read_evaluations(folder / "eval.jsonl", first_step)}
         self.files: dict[str, IO[bytes]] = {}
         for name in JOURNALS:
             self.files[name] = file = (folder / f"{name}.jsonl").open("ab")
             file.truncate(min(sizes.get(name, 0), file.tell()))
 
-        # An evaluation comes after its step's checkpoint, so it is kept by step and not by size.
-        self.eval_path = folder / "eval.jsonl"
-        lines = self.eval_path.read_text().splitlines() if self.eval_path.exists() else []
-        self.evaluations = [e for e in map(json.loads, lines) if e["step"] < first_step]
-        self._write_evaluations()
-
     def write(self, name: str, record: dict[str, Any]) -> None:
         self.files[name].write(_line(record).encode())
 
     def add_evaluation(self, record: dict[str, Any]) -> None:
-        self.evaluations.append(record)
-        self._write_evaluations()
+        self.evaluations[1:] = [record]
+        self.write("eval", record)
+        self.flush()
 
     def flush(self) -> None:
         for file in self.files.values():
@@ -130,8 +128,16 @@ class Logs:
             for file in self.files.values():
                 stack.callback(file.close)
 
-    def _write_evaluations(self) -> None:
-        replace_text(self.eval_path, "".join(map(_line, self.evaluations)))
+    def _read_evaluations(self, path: Path, first_step: int) -> int:
+        """Returns the size of the whole lines from before that step."""
+        size = 0
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n") or (record := json.loads(line))["step"] >= first_step:
+                    break
+                self.evaluations[1:] = [record]
+                size += len(line)
+        return size
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -65,6 +65,8 @@ def test_after_a_crash_every_log_holds_each_step_once(lab):
     with pytest.raises(ZeroDivisionError):
         lab.train(**settings)
     crashes.clear()
+    with (lab.out / "eval.jsonl").open("a") as file:
+        file.write('{"step": 4, "prob')
     lab.train(resume=True, **settings)
     assert lab.column("metrics", "step") == [1, 2, 3, 4, 5, 6]
     assert lab.column("eval", "step") == [0, 1, 2, 3, 4, 5, 6]
