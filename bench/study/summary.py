@@ -48,7 +48,7 @@ def contrasts(study: Study) -> Iterator[str]:
         if task != "smollm2" and regime == "pool" and "K=4" in runs:
             fixed = [runs[arm] for arm in runs if arm.startswith("K=")]
             goal = max(np.mean([score(r, "trained hard") for r in each]) for each in fixed)
-            for arm in [arm for arm in runs if arm.startswith("p=")]:
+            for arm in [arm for arm in runs if arm.startswith(("p=", "Reinforce"))]:
                 yield f"  {arm} reaches the best K's hard score with {_share(runs[arm], goal)}"
 
 
