@@ -113,5 +113,6 @@ def _figure(study: Study, axis: str) -> bytes:
             points = [interval([score(result, name, at, axis) for result in each]) for at in x]
             plots.band(panel, x, *np.transpose(points), colour)
     names = [f"GRPO, {arm}" if arm[0] == "K" else f"NGU, {arm}" for arm in PLOTTED]
-    panels[2].legend(panels[2].lines, names, loc="upper left", fontsize=8, labelspacing=0.2)
+    corner = "upper left" if axis == "tokens" else "upper right"
+    panels[2].legend(panels[2].lines, names, loc=corner, fontsize=8, labelspacing=0.2)
     return plots.svg(figure)
