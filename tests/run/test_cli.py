@@ -14,7 +14,7 @@ from ngu import NguError
 from ngu.run import cli
 from ngu.run.display import printable
 from ngu.train import train
-from tests import runs
+from tests import runs, tiny
 from tests.audit import audit
 from tests.scripted import lines
 
@@ -69,7 +69,7 @@ def test_pitfall_36_a_kill_in_the_second_save_leaves_the_first(lab, capsys):
 
 def test_a_dry_run_needs_no_weights_and_one_row_in_any_locale(lab):
     model = lab.root / "model"
-    runs.tiny.save(model)
+    tiny.save(model)
     (model / "model.safetensors").unlink()
     lab.data.write_text('{"prompt": "1+1=", "answer": "\\u00e9\\u001b[2J"}')
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
