@@ -112,9 +112,9 @@ def build_engine(
 
 def load_frozen(config: Config, card: Card, longest_prompt: int, checkpoint: Path | None) -> Model:
     """A model that only generates: no fp32 copy, gradient or optimiser."""
-    (device, dtype), longest = hardware.choose(config), card.longest(config, longest_prompt)
     if config.lora_rank:
-        return load_policy(config, checkpoint, dtype, device, longest)
+        return load_model(config, card, longest_prompt, checkpoint)
+    (device, dtype), longest = hardware.choose(config), card.longest(config, longest_prompt)
     return adopt(read_weights(checkpoint or config.model, dtype, device), longest)
 
 

@@ -196,7 +196,7 @@ class Loop:
         self.scores[round_] = self.run.score(self.problems[round_.chain], round_)
 
     def is_time_to_judge(self) -> bool:
-        """Rounds are judged in the order that they finished, a fixed chain_id of turns later.
+        """Rounds are judged in the order that they finished, a fixed number of turns later.
 
         Scoring thus overlaps decoding, yet a slow reward changes no result.
         """

@@ -15,6 +15,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from tests import tiny
+from tests.scripted import TOKENS
 
 Row = dict[str, str]
 
@@ -86,8 +87,7 @@ TASKS = {"sums": Task(True, (300, 40, 30, 30)), "differences": Task(False, (400,
 
 
 def encode(rows: list[Row]) -> torch.Tensor:
-    ids = {character: token for token, character in enumerate(tiny.CHARACTERS, 2)}
-    return torch.tensor([[ids[c] for c in row["prompt"] + row["answer"]] for row in rows])
+    return torch.tensor([[TOKENS[c] for c in row["prompt"] + row["answer"]] for row in rows])
 
 
 def answer_logps(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

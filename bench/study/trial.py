@@ -55,11 +55,11 @@ def prepare(task: str, models: Path) -> None:
         testbed.TASKS[task].pretrain(models / task)
 
 
-def perform(trial: Trial, models: Path, **changes: Any) -> Result:
+def perform(trial: Trial, models: Path) -> Result:
     started = time.monotonic()
     disable_progress_bar()
     kind = trial.size
-    settings = SETTINGS[kind] | ARMS[trial.arm] | {"lr": trial.lr, "seed": trial.seed} | changes
+    settings = SETTINGS[kind] | ARMS[trial.arm] | {"lr": trial.lr, "seed": trial.seed}
     settings.setdefault("prompts_per_batch", BATCH[kind] // settings["samples_per_round"])
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         train = _train_smollm2 if kind == "smollm2" else _train_tiny

@@ -17,8 +17,9 @@ import numpy as np
 from ngu.analysis.spans import spans
 from ngu.chain import EPS
 from ngu.config import unchecked
+from ngu.difficulty import Difficulty
 from ngu.errors import NguError
-from ngu.run.folder import CONFIG, FORMAT, is_run
+from ngu.run.folder import CONFIG, DIFFICULTY, FORMAT, is_run
 from ngu.settings import read_settings
 
 BLOCK_BYTES = 16 << 20
@@ -76,9 +77,14 @@ class Rounds:
         return self.by_round(self.lengths)
 
     @cached_property
+    def _chains(self) -> tuple[np.ndarray, np.ndarray]:
+        """The place of each chain's first round, and [R], each round's chain among them."""
+        return np.unique(self["chain"], return_index=True, return_inverse=True)[1:]
+
+    @cached_property
     def last(self) -> np.ndarray:
         """[R], the place of the newest round of each round's chain."""
-        _, chains = np.unique(self["chain"], return_inverse=True)
+        _, chains = self._chains
         newest = np.zeros(len(self), np.int64)
         np.maximum.at(newest, chains, np.arange(len(self)))
         return newest[chains]
@@ -92,7 +98,7 @@ class Rounds:
         best = np.repeat(self.by_round(self.rewards, np.fmax), self.sizes)
         is_trained = np.repeat(self["decision"] == b"train", self.sizes)
         passed = self.rewards >= np.where(is_trained, best, 1) - EPS
-        _, firsts, chains = np.unique(self["chain"], return_index=True, return_inverse=True)
+        firsts, chains = self._chains
         counts = [self.by_round(each.astype(int)) for each in (passed, ~np.isnan(self.rewards))]
         wins, graded = (np.bincount(chains, count).astype(int) for count in counts)
         return firsts, wins, graded
@@ -142,6 +148,11 @@ class Stored:
         except ValueError as error:
             raise NguError(f"{self.folder / 'gpus.jsonl'} is damaged: {error}") from error
 
+    @cached_property
+    def difficulty(self) -> Difficulty | None:
+        path = self.folder / DIFFICULTY
+        return Difficulty.read(path) if path.exists() else None
+
     def column(self, name: str) -> np.ndarray:
         """A metric at each step, or NaN."""
         return np.array([step.get(name) for step in self.steps], float)
@@ -151,7 +162,7 @@ class Stored:
         columns, rewards = [np.zeros(0, list(_COLUMNS.items()))], [np.zeros(0)]
         sizes, lengths = [np.zeros(0, int)], [np.zeros(0, int)]
         texts: dict[int, str] = {}
-        gc.disable()  # which would otherwise take most of the time
+        gc.disable()  # decoding makes many small objects and no cycles
         try:
             for block in self._blocks("rounds", msgspec.json.Decoder(_Round).decode_lines):
                 rows = map(attrgetter(*_COLUMNS), block)

@@ -1,6 +1,7 @@
 """What the workers and the learner were doing, and for what share of the run."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -34,6 +35,7 @@ class Times:
         self.sync = spans(ends - sync_s, ends)
         self.learning = spans(ends - sync_s - run.column("learner_s"), ends - sync_s)
         self.evaluation, self.saving = run.spans("evaluation"), run.spans("save")
+        self.pauses = union(self.evaluation, self.saving)
 
         # A round is logged when it is judged, so the very end would seem emptier than it was.
         self.last_s = float(max(judged.max(), ends.max(initial=0)))
@@ -55,10 +57,10 @@ class Times:
             for name in self.workers[0].shares
         }
 
-    @property
+    @cached_property
     def learner_shares(self) -> dict[str, float]:
         parts = {"learning": self.learning, "sync": self.sync}
-        parts["evaluation and saving"] = union(self.evaluation, self.saving)
+        parts["evaluation and saving"] = self.pauses
         shares = _shares(parts, spans([0], [self.end_s]))
         return shares | {"waiting": max(1 - sum(shares.values()), 0)}
 
@@ -66,7 +68,7 @@ class Times:
     def learner_waits(self) -> np.ndarray:
         """Before each step, for its batch."""
         gaps = spans(np.r_[0, self.sync[:, 1]][:-1], self.learning[:, 0])
-        before, after = elapsed(union(self.evaluation, self.saving), gaps).T
+        before, after = elapsed(self.pauses, gaps).T
         return (gaps[:, 1] - gaps[:, 0] - (after - before)).clip(0)
 
     @property
@@ -83,7 +85,7 @@ class Times:
         service = self._service(number, places)
         # Where several apply, the first counts.
         parts = {"sync": self.sync} | ({} if self.overlaps else {"learner's turn": self.learning})
-        pauses = self.evaluation if self.overlaps else union(self.evaluation, self.saving)
+        pauses = self.evaluation if self.overlaps else self.pauses
         parts["evaluation and saving"] = pauses
         shares = _shares(parts | {"busy": self.generating[places]}, service)
         idle = max(1 - sum(shares.values()), 0)

@@ -80,9 +80,9 @@ def _find(weights: str) -> tuple[Path | None, dict[str, Any]]:
     """The checkpoint that `weights` stands for, if any, and the settings that it brings."""
     path = Path(weights)
     if is_run(path):
-        if not checkpoints(path):
+        if not (saved := checkpoints(path)):
             raise NguError(f"the run {path} has no checkpoint yet")
-        path = checkpoints(path)[-1]
+        path = saved[-1]
     return (path, cli.settings_of(path)) if is_checkpoint(path) else (None, {})
 
 

@@ -56,7 +56,7 @@ def panels(
     rows = -(-len(titles) // columns)
     width, height = size[0] * columns + 0.3, size[1] * rows
     figure = Figure((width, height))
-    # Fixed margins, since measuring the text doubles the time.
+    # Fixed margins, which spare a pass to measure the text.
     margins = {"left": 0.65 / width, "right": 1 - 0.15 / width, "wspace": 0.55 / (size[0] - 0.55)}
     margins |= {"bottom": 0.5 / height, "top": 1 - 0.3 / height, "hspace": 0.8 / (size[1] - 0.8)}
     grid, axes = figure.add_gridspec(rows, columns, **margins), []
@@ -75,6 +75,13 @@ def band(axes: Axes, x: np.ndarray, mean: np.ndarray, margin: np.ndarray, colour
     axes.plot(x, mean, color=colour, linewidth=1.5, marker="o" if len(x) < 6 else "", markersize=3)
     low, high = np.clip([mean - margin, mean + margin], 0, 1)
     axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+
+
+def log_scale(axes: Axes) -> None:
+    """With plain numbers, since the usual labels are mathematics, which `style` turns off."""
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
 
 
 def svg(figure: Figure) -> bytes:

@@ -98,9 +98,7 @@ def chains(times: Times) -> Section:
     for values, (name, colour) in zip((tail.measured, tail.predicted), legend.items(), strict=True):
         form = "o" if name == "measured" else "-"
         panel.plot(np.arange(len(values[:shown])) + 1, values[:shown], form, color=colour, ms=4)
-    panel.set_yscale("log")
-    panel.yaxis.set_major_formatter("{x:g}")
-    panel.yaxis.set_minor_formatter("")
+    plots.log_scale(panel)
     expected = tail.predicted[: len(tail.measured)].sum()  # as far as any chain has got
     note = (
         f"A chain has {tail.measured.sum():.2f} rounds on average, against "

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from ngu.evaluate.summary import by_bucket, summarise
 from ngu.pages import plots
 from ngu.pages.page import Section, Table
 from ngu.report.arms import Arm
-from ngu.run.folder import DIFFICULTY
 
 AXES = {"steps": "step", "sampled tokens": "sampled_tokens", "minutes": "wall_s"}
 MOST_BUCKETS = 12
@@ -58,7 +56,7 @@ def curves(arms: list[Arm], title: str, difficulty: Difficulty | None) -> Sectio
     rows = [(_reached(arm), *(last(arm, name) for name in names)) for arm in arms]
     note = f"{INTERVALS} Each point averages the runs that have got that far."
     note += " Minutes leave out the evaluations."
-    files = [_own_difficulty(run) for run in found]
+    files = [run.difficulty for run in found]
     if not difficulty and any(file != files[0] for file in files):
         note += " THESE RUNS HAVE DIFFERENT BUCKETS: give ngu.report one file with --difficulty."
     if len(sizes) > len(names):
@@ -111,15 +109,9 @@ def _outcomes(evaluation: dict) -> list[Outcome]:
     return [Outcome(**outcome) for outcome in evaluation.get("outcomes", ())]
 
 
-@lru_cache(maxsize=256)
-def _own_difficulty(run: Stored) -> Difficulty | None:
-    path = run.folder / DIFFICULTY
-    return Difficulty.read(path) if path.exists() else None
-
-
 def _curves(run: Stored, difficulty: Difficulty | None) -> dict[str, Curve]:
     found: dict[str, Curve] = defaultdict(Curve)
-    own = difficulty or _own_difficulty(run)
+    own = difficulty or run.difficulty
     for evaluation in run.evaluations:
         outcomes = _outcomes(evaluation)
         if evaluation["step"] > len(run.steps) or (difficulty and not outcomes):
@@ -156,7 +148,7 @@ def _gains(run: Stored, difficulty: Difficulty | None) -> list[list[float]]:
     """Each problem's gain, in its bin."""
     if len(run.evaluations) < 2 or run.evaluations[0]["step"]:
         return []
-    difficulty = difficulty or _own_difficulty(run)
+    difficulty = difficulty or run.difficulty
     final = {outcome.key: outcome.rate for outcome in _outcomes(run.evaluations[-1])}
     bins: list[list[float]] = [[] for _ in RATE_EDGES]
     for outcome in _outcomes(run.evaluations[0]):

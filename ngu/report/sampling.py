@@ -85,9 +85,8 @@ def chains_and_staleness(arms: list[Arm]) -> Section:
         aged = [run.column("samples_aged_out").sum() for run in arm.runs]
         means = f"{lengths.mean():.2f}", str(lengths.max()), f"{lag.mean():.2f}", str(lag.max())
         rows.append((arm.name, *means, f"{np.mean(aged):,.0f}"))
-    tail.set(xlabel="rounds", ylabel="share", yscale="log")
-    tail.yaxis.set_major_formatter("{x:g}")
-    tail.yaxis.set_minor_formatter("")
+    tail.set(xlabel="rounds", ylabel="share")
+    plots.log_scale(tail)
     lags.set_xlabel("versions behind the learner")
     gaps.set_xlabel("steps")
     headings = ("Arm", "Rounds a chain", "Longest", "Mean lag", "Most", "Samples aged out")

@@ -20,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ngu.config import Config
 from ngu.errors import NguError, SaveFailed
 from ngu.learner.learner import Learner
 from ngu.model.load import read_weights
@@ -62,6 +63,10 @@ def read_state(checkpoint: Path) -> tuple[dict[str, Any], Tensor]:
     if state["format"] > FORMAT:
         raise NguError(f"{checkpoint} has format {state['format']}, from a newer ngu: upgrade")
     return state, cache
+
+
+def read_config(checkpoint: Path) -> Config:
+    return Config(**read_state(checkpoint)[0]["settings"])
 
 
 def restore_optimizer(checkpoint: Path, learner: Learner) -> None:

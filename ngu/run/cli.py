@@ -65,9 +65,9 @@ def settings_of(checkpoint: Path) -> dict[str, Any]:
 
     Not its hardware, which it may still be using. Its held-out prompts and its buckets stay.
     """
-    from ngu.run.checkpoint import read_state
+    from ngu.run.checkpoint import read_config
 
-    before = Config(**read_state(checkpoint)[0]["settings"])
+    before = read_config(checkpoint)
     settings = {name: value for name, value in vars(before).items() if name not in HARDWARE}
     kept = {"split_seed": before.hold_out_seed, "difficulty": difficulty_of(checkpoint)}
     return settings | kept | {"out": None, "resume": False, "init_from": None}

@@ -47,9 +47,9 @@ def starting_point(config: Config) -> Path | None:
     if not is_checkpoint(path):
         raise NguError(f"--init-from {path} is not a checkpoint of ngu. For a model, use --model")
 
-    from ngu.run.checkpoint import read_state
+    from ngu.run.checkpoint import read_config
 
-    before = Config(**read_state(path)[0]["settings"])
+    before = read_config(path)
     for name in ("lora_rank", "lora_alpha", "lora_targets"):
         if getattr(before, name) != getattr(config, name):
             raise NguError(f"--init-from {path} needs {flag(name)} {getattr(before, name)}")

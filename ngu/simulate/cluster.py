@@ -66,7 +66,7 @@ def simulate(setup: Setup) -> Prediction:
     if config.curriculum:
         raise NguError("a --curriculum run cannot be simulated, as its K differs by prompt")
     loop = VirtualLoop(VirtualRun(config, Cluster(setup)), setup.steady)
-    gc.disable()  # nothing here makes cycles, and looking for them takes a third of the time
+    gc.disable()  # nothing here makes cycles, so looking for them is wasted work
     try:
         loop.train()
     finally:
