@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from ngu.guard import Guarded, kill_tree
+from ngu.guard import Guarded
 
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
@@ -45,7 +45,9 @@ def _main() -> None:
     module, name, fd = sys.argv[1:]
     del sys.argv[1:]  # a user's file may parse the command line
     os.set_inheritable(int(fd), False)
+    with contextlib.suppress(OSError):  # out of memory, the kernel kills this and not the trainer
+        Path("/proc/self/oom_score_adj").write_text("1000")
     connection = Connection(int(fd))
     with contextlib.suppress(EOFError, ConnectionError):
         getattr(importlib.import_module(module), name)(connection)
-    kill_tree(os.getpid())
+    os._exit(0)  # without waiting for a user's threads

@@ -1,7 +1,6 @@
 """Reward workers that share one queue of rounds. A thread tends each: feeds, times, replaces it."""
 
 import contextlib
-import ctypes
 import math
 import pickle
 import queue
@@ -76,10 +75,15 @@ class _Tender(threading.Thread):
         self.pool, self.first = pool, first
         self.child: Child | None = None
         self.batch_size = 1
+        try:
+            self.status_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            # Written out, since touching a mapped hole on a full disk is a bus error.
+            self.status_file.write(bytes(worker.Status()))
+        except OSError as error:
+            raise NguError(f"cannot make a temporary file: {error}. Set TMPDIR") from error
 
     def run(self) -> None:
-        with tempfile.TemporaryFile() as self.status_file:
-            self.status_file.truncate(ctypes.sizeof(worker.Status))
+        with self.status_file:
             self.status = worker.Status.in_file(self.status_file.fileno())
             try:
                 loaded = self._start_worker()

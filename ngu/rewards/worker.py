@@ -7,12 +7,14 @@ import importlib
 import inspect
 import math
 import mmap
+import os
 import reprlib
 import statistics
+import sys
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -26,6 +28,8 @@ from ngu.rewards.sources import Function, Named, Pickled
 
 ATTEMPTS = 3
 _GRACE_S = 1.0  # for an async call to be cancelled before its worker is killed
+_LONGEST_ERROR = 1000  # characters
+_PID = os.getpid()
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,10 @@ class _Call:
     arguments: dict[str, Any]
     result: Any = None
     error: BaseException | None = None
+
+    def fail(self, error: BaseException) -> None:
+        traceback.clear_frames(error.__traceback__)  # or a MemoryError would keep the memory
+        self.result, self.error = None, error
 
 
 def serve(connection: Connection) -> None:
@@ -134,9 +142,11 @@ class _Worker:
             call.round, call.function, math.inf if times_itself else self.rubric.timeout_s
         )
         try:
-            call.result, call.error = self.functions[call.function](**call.arguments), None
+            result = self.functions[call.function](**call.arguments)
+            call.result, call.error = list(result) if isinstance(result, Iterator) else result, None
         except BaseException as error:  # math-verify's time-out is no Exception
-            call.result, call.error = None, error
+            call.fail(error)
+        _end_if_forked(call.error)
 
     async def _await_all(self, calls: list[_Call]) -> None:
         await asyncio.gather(*map(self._await, calls))
@@ -148,7 +158,8 @@ class _Worker:
                 call.result = await call.result
         except BaseException as error:
             late = TimeoutError(overdue(self.rubric.timeout_s))
-            call.result, call.error = None, late if timer.expired() else error
+            call.fail(late if timer.expired() else error)
+        _end_if_forked(call.error)
 
     def _total(self, count: int, tally: _Tally) -> Scores:
         for call in tally.calls:
@@ -194,6 +205,15 @@ def _load(source: Named | Pickled) -> tuple[Function, str]:
         raise
     except BaseException as error:
         raise NguError(f"cannot load the reward {source}: {_explain(error)}") from error
+    finally:
+        _end_if_forked(sys.exception())
+
+
+def _end_if_forked(error: BaseException | None) -> None:
+    """If a reward's fork answered too, its scores would be taken for the next round's."""
+    if os.getpid() != _PID:
+        code = error.code if isinstance(error, SystemExit) else error
+        os._exit(code if isinstance(code, int) else code is not None)
 
 
 def _explain(error: BaseException) -> str:
@@ -203,7 +223,7 @@ def _explain(error: BaseException) -> str:
     places = [
         f" ({f.filename}, line {f.lineno})" for f in frames if not f.filename.startswith(ours)
     ]
-    return f"{type(error).__name__}: {error}{places[-1] if places else ''}"
+    return f"{type(error).__name__}: {str(error)[:_LONGEST_ERROR]}{places[-1] if places else ''}"
 
 
 def _one_each(result: Any, count: int, name: str) -> list[Any]:

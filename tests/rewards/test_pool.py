@@ -1,15 +1,18 @@
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from ngu.config import Config
+from ngu.errors import NguError
 from ngu.problem import Problem
 from ngu.rewards import Scorer
 from tests.processes import eventually, is_gone
@@ -98,6 +101,54 @@ def test_pitfall_32_a_killed_worker_is_replaced_and_its_round_is_scored(busy):
         scores = (future if busy else submit(scorer, "0")).result(30)
     assert scores.rewards == [1]
     assert scores.metrics["rewards/obey/pid"] != worker.pid
+
+
+@pytest.mark.parametrize("ending", ["return", "raise"])
+def test_a_fork_of_the_worker_never_answers(ending):
+    def forks(solution_str):
+        if pid := os.fork():
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == (ending == "raise")
+        elif ending == "raise":
+            raise ValueError
+        return float(solution_str)
+
+    with Scorer(Config(reward_workers=1), forks) as scorer:
+        assert [submit(scorer, text).result(30).rewards for text in "010"] == [[0], [1], [0]]
+
+
+@pytest.mark.parametrize("ending", ["0", "die"])
+def test_daemons_end_with_their_worker_however_it_ends(tmp_path, ending):
+    def starts(solution_str):
+        os.system(f"setsid sleep 60 & echo $! >> {tmp_path}/pids")
+        return obey(solution_str)
+
+    with Scorer(Config(reward_workers=1), starts) as scorer:
+        submit(scorer, ending).result(60)
+    assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
+
+
+def test_a_worker_is_the_first_to_go_when_memory_runs_out():
+    def reads(completions):
+        return [int(Path("/proc/self/oom_score_adj").read_text()) / 1000]
+
+    with Scorer(Config(reward_workers=1), reads) as scorer:
+        assert submit(scorer, "").result(60).rewards == [1]
+
+
+def test_a_generator_may_raise_and_a_long_error_is_cut():
+    def lazy(completions):
+        yield len(completions[0]) or {}["x" * 10**6]
+
+    with Scorer(Config(reward_workers=1), lazy) as scorer:
+        assert submit(scorer, "a").result(60).rewards == [1]
+        error = submit(scorer, "").result(60).error
+    assert "raised KeyError" in error and len(error) < 2000
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
+    with pytest.raises(NguError, match=r"No space left.*TMPDIR"):
+        Scorer(Config())
 
 
 def test_closing_ends_stuck_workers_and_fails_their_rounds():
