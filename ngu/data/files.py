@@ -1,6 +1,8 @@
 """JSONL, JSON, CSV, TSV and Parquet files as tables."""
 
+import codecs
 import csv
+import io
 import itertools
 import json
 import re
@@ -26,6 +28,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 MAX_DOCUMENT_BYTES = 1 << 30  # a JSON document is parsed whole
 HEADER_LINES = 50  # how far down a header is looked for
+_HEADER_CHARS = 1 << 16  # and how far along a line
 _DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"\S")
 
@@ -40,16 +43,24 @@ def read_file(path: Path, headers: Collection[str]) -> Table:
             raise NguError(f"{path} {TOO_LARGE}")
         if suffix == ".parquet":
             return Table(str(path), _parquet(path))
-        with path.open(encoding="utf-8-sig") as file:
+        with _open_text(path) as file:
             if suffix in JSON_SUFFIXES:
                 return Table(str(path), _json(path, file))
             return _csv(path, _lines(path, file), headers)
     except UnicodeDecodeError as error:
         raise NguError(
-            f"{path} is not UTF-8 text (byte {error.object[error.start]:#04x}). Save it as UTF-8"
+            f"{path} is not {error.encoding.upper()} text (byte {error.object[error.start]:#04x}). "
+            "Save it as UTF-8, which Excel calls CSV UTF-8"
         ) from error
     except OSError as error:
         raise NguError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _open_text(path: Path) -> TextIO:
+    """PowerShell and some spreadsheets write UTF-16, and mark it so."""
+    file = path.open("rb")
+    is_wide = file.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig")
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -145,19 +156,18 @@ def _csv_rows(
 def _header(top: list[str], headers: Collection[str]) -> tuple[int, str, list[str]]:
     """The header's line number, separator and names. What stands above it is a title."""
     known = set(map(fold, headers))
-    readings = [
-        (number, separator, [cell.strip() for cell in cells])
-        for number, line in enumerate(top, 1)
-        for separator in ",;\t|"
-        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
-    ]
 
-    def likeness(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
-        number, _, names = reading
+    def cells(number: int, separator: str, most: int | None = None) -> list[str]:
+        reader = csv.reader([top[number - 1][:most]], delimiter=separator, skipinitialspace=True)
+        return [cell.strip() for cell in next(reader, [])]
+
+    def likeness(reading: tuple[int, str]) -> tuple[int, bool, int, int]:
+        number, names = reading[0], cells(*reading, _HEADER_CHARS)
         matches = len(known.intersection(map(fold, names)))
         return matches, not matches and len(names) > 1, -number, len(names)
 
-    return max(readings, key=likeness)
+    best = max(itertools.product(range(1, len(top) + 1), ",;\t|"), key=likeness)
+    return *best, cells(*best)
 
 
 def _parquet(path: Path) -> Records:

@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from ngu.data.layouts import Layout, RowError
-from ngu.data.prompts import Prompt, Renderer
+from ngu.data.prompts import BATCH_CHARS, Prompt, Renderer
 from ngu.data.table import Row, Table
 from ngu.errors import NguError
 from ngu.problem import Problem, question
@@ -122,18 +122,18 @@ def _count_tokens(problems: Problems, limit: int) -> None:
     """Replace the bounds over `limit` by counts, and the highest others to tighten the maximum."""
     lengths, renderer = problems.lengths, problems.renderer
     highest = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths > limit) + _BATCH]
-    for start in range(0, len(highest), _BATCH):
-        texts = {}
-        for index in highest[start : start + _BATCH]:
-            number = problems.rows[index]
-            try:
-                text = renderer.text(_prompt(problems.table[number], problems.layout, renderer))
-            except RowError as error:
-                raise problems.table.error(number, str(error)) from error
-            if len(text) <= limit * _MAX_CHARS_PER_TOKEN:
-                texts[index] = text
-        if texts:
+    texts, size = {}, 0
+    for index in highest:
+        number = problems.rows[index]
+        try:
+            text = renderer.text(_prompt(problems.table[number], problems.layout, renderer))
+        except RowError as error:
+            raise problems.table.error(number, str(error)) from error
+        if len(text) <= limit * _MAX_CHARS_PER_TOKEN:
+            texts[index], size = text, size + len(text)
+        if texts and (len(texts) == _BATCH or size > BATCH_CHARS or index == highest[-1]):
             lengths[list(texts)] = list(map(len, renderer.tokens(list(texts.values()))))
+            texts, size = {}, 0
 
 
 def _prompt(row: Row, layout: Layout, renderer: Renderer) -> Prompt:

@@ -15,6 +15,7 @@ Prompt = str | Messages
 _PROBE = "0123210"  # stands for a message's content while a template is measured
 _SEAM_TOKENS = 8  # what the template's words can gain where they meet a message's
 _MAX_SHAPES = 1024
+BATCH_CHARS = 1 << 20  # tokenising takes hundreds of bytes for each character
 
 
 class Renderer:
@@ -94,7 +95,10 @@ class Renderer:
             self._frames.clear()
         text = self.text([{"role": role, "content": content} for role, content in shape])
         copies = max(1, text.count(_PROBE) - sum(content == _PROBE for _, content in shape) + 1)
-        frame = len(self.tokens([text])[0]) + _SEAM_TOKENS * len(shape) * copies
+        own = (
+            len(self.tokens([text])[0]) if len(text) < BATCH_CHARS else int(self.most_tokens(text))
+        )
+        frame = own + _SEAM_TOKENS * len(shape) * copies
         self._frames[shape] = frame, copies
         return frame, copies
 

@@ -20,6 +20,9 @@ SEMICOLONS = 'question;answer\n"Zoë says ""7, halved""";3.5\n"a\nb";72\n'
 SAVED = {
     "clean.jsonl": LINES,
     "windows.JSONL": "\ufeff" + LINES.replace("\n", "\r\n\r\n") + "\r\n{}\r\n",
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "unicode.csv": ("\ufeff" + CSV).encode("utf-16-be"),
+    "long-title.csv": "a," * 40_000 + "\n" + CSV,
     "array.json": json.dumps(ROWS, indent=2),
     "array.jsonl": json.dumps(ROWS),
     "lines.json": LINES,
@@ -42,8 +45,12 @@ def pairs(data):
     return [(problem.prompt[-1]["content"], problem.answer) for problem in data.train]
 
 
+def as_bytes(content):
+    return content if isinstance(content, bytes) else content.encode()
+
+
 def save(folder, name, content):
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    (folder / name).write_bytes(as_bytes(content))
     return folder / name
 
 
@@ -82,7 +89,7 @@ def test_any_rows_read_the_same_from_csv_and_jsonl(load, tmp_path_factory, rows,
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(list(SAVED)), st.integers(0, 120), st.integers(0, 9), st.binary(max_size=2))
 def test_a_damaged_file_loads_or_is_named(load, tmp_path_factory, name, at, cut, added):
-    whole = SAVED[name].encode()
+    whole = as_bytes(SAVED[name])
     path = save(tmp_path_factory.getbasetemp(), name, whole[:at] + added + whole[at + cut :])
     try:
         assert all(problem.tokens for problem in load(path).train)

@@ -65,3 +65,18 @@ def test_a_reward_that_changes_a_problem_does_not_change_the_data(load):
     data = load([{"prompt": "a", "answer": [1]}])
     data.train[0].answer.append(2)
     assert data.train[0].answer == pickle.loads(pickle.dumps(data)).train[0].answer == [1]
+
+
+def test_long_prompts_are_tokenised_a_few_at_a_time(load, monkeypatch):
+    sizes, tokens = [], Renderer.tokens
+    monkeypatch.setattr("ngu.data.prompts.BATCH_CHARS", 1000)
+    monkeypatch.setattr("ngu.data.problems.BATCH_CHARS", 1000)
+    monkeypatch.setattr(
+        Renderer,
+        "tokens",
+        lambda self, texts: sizes.append(len("".join(texts))) or tokens(self, texts),
+    )
+    prompts = [*["a" * 600] * 20, [{"role": "user", "content": "a"}] * 2000, "b"]
+    data = load([{"prompt": prompt, "answer": 1} for prompt in prompts], context=100)
+    assert [problem.prompt for problem in data.train] == ["b"]
+    assert max(sizes) == 1200
