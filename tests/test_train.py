@@ -156,7 +156,6 @@ def test_a_short_batch_closes_after_c_rounds(lab):
         ("0 ", "100% of completions truncated.*--max-new-tokens", {}),
         ("2 ", "100% of completions truncated.*--max-new-tokens", {}),
         ("5", "tying, at 0.5.*--max-reward", {}),
-        ("c", "100% void.*Rewards are failing.*ValueError", {}),
         ("a", "100% void.*no scores", {}),
     ],
 )
@@ -164,6 +163,17 @@ def test_pitfall_30_a_barren_run_saves_and_stops_after_3c_rounds(lab, text, mess
     with pytest.raises(NguError, match=message):
         lab.play(always(*[text] * 4), max_batch_rounds=6, **settings)
     assert len(lab.lines("rounds")) == 18
+    assert (lab.out / "checkpoint-0").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("first", "message", "rounds"),
+    [("c", "first 16 problems.*ValueError", 15), ("10", "Rewards are failing.*ValueError", 60)],
+)
+def test_a_reward_that_has_never_worked_stops_the_run_sooner(lab, first, message, rounds):
+    with pytest.raises(NguError, match=message):
+        lab.play(lambda round_: ["c" if round_.chain else first] * 4, max_batch_rounds=20)
+    assert len(lab.lines("rounds")) == rounds
     assert (lab.out / "checkpoint-0").is_dir()
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ngu.config import Config, flag
 from ngu.errors import NguError
 from ngu.rewards import Scorer
-from ngu.run.display import Display
+from ngu.run.display import Display, printable
 
 if TYPE_CHECKING:
     from ngu.data import Data
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FROM_PYTHON = "(an object from Python)"
+SHOWN = 1000  # characters of a gold answer
 
 
 class Objects(NamedTuple):
@@ -50,7 +51,14 @@ def dry_run(config: Config, objects: Objects) -> None:
         problem = data.train[0]
         display.say(f"\nRow {problem.row}, as the model sees it:", "bold")
         display.say(card.tokenizer.decode(problem.tokens))
-        display.say(f"\nGold answer: {problem.answer}", "bold")
+        gold = printable(str(problem.answer)[:SHOWN])
+        display.say(f"\nGold answer: {gold}", "bold")
+        text, count = gold if isinstance(problem.answer, str) else "42", config.samples_per_round
+        tokens = card.tokenizer.encode(text, add_special_tokens=False)
+        scores = scorer.submit(problem, lambda: [text] * count, [tokens] * count, 0).result()
+        if scores.error is not None:
+            raise NguError(f"on the completion {text!r}, {scores.error}")
+        display.say(f"Reward for the completion {text!r}: {scores.rewards[0]}")
 
 
 def read_inputs(

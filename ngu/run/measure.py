@@ -48,7 +48,7 @@ def measure(rig: Rig, problems: Sequence[Problem], samples: int, purpose: str) -
                 attempt.scores[round_.number] = rig.score(attempt.problem, round_)
             while attempts and _is_ready(attempts[0], may_wait=not owners):
                 attempt, done = attempts.popleft(), done + 1
-                scores = [rig.wait_for(future) for _, future in sorted(attempt.scores.items())]
+                scores = [rig.wait_for(attempt.scores[n], n > 0) for n in range(attempt.rounds)]
                 if outcome := _outcome(attempt.problem, scores):
                     outcomes.append(outcome)
             rig.display.evaluating(done, len(problems))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ngu.config import Config
 from ngu.difficulty import Difficulty
+from ngu.errors import NguError
 from ngu.problem import Problem
 from ngu.rewards import Scorer, Scores
 from ngu.rollout import Round, Sampler
@@ -16,6 +17,8 @@ from ngu.signals import StopRequest
 
 if TYPE_CHECKING:  # it takes seconds to import, which --help and a bad flag should not wait for
     from ngu.data import Data
+
+FIRST_FAILURES = 16  # a reward that fails on this many problems, and has scored none, is broken
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Rig:
     stop: StopRequest
     difficulty: Difficulty | None = field(default=None, kw_only=True)
     waited_s: float = field(default=0.0, kw_only=True)  # for rewards, since it was last reset
+    failures: int | None = field(default=0, kw_only=True)  # None once a round has been scored
 
     def texts(self, round_: Round) -> list[str]:
         tokens = [sample.tokens for sample in round_.samples]
@@ -41,13 +45,22 @@ class Rig:
         tokens = [sample.tokens for sample in round_.samples]
         return self.scorer.submit(problem, lambda: self.texts(round_), tokens, round_.version)
 
-    def wait_for(self, future: Future[Scores]) -> Scores:
+    def wait_for(self, future: Future[Scores], is_repeat: bool = False) -> Scores:
+        """`is_repeat` marks more samples of the last problem."""
         while not future.done():
             self.stop.check()
             started_s = time.monotonic()
             concurrent.futures.wait([future], timeout=0.1)
             self.waited_s += time.monotonic() - started_s
         scores = future.result()
-        if scores.error is not None:
-            self.display.warn("reward", f"A reward failed, which voids its round: {scores.error}")
+        if scores.error is None:
+            self.failures = None
+            return scores
+        self.display.warn("reward", f"A reward failed, which voids its round: {scores.error}")
+        if self.failures is not None and not is_repeat:
+            self.failures += 1
+            if self.failures >= FIRST_FAILURES:
+                raise NguError(
+                    f"none of the first {FIRST_FAILURES} problems got a score: {scores.error}"
+                )
         return scores

@@ -81,6 +81,13 @@ def test_a_dry_run_needs_no_weights_and_one_row_in_any_locale(lab):
     assert not lab.out.exists()
 
 
+def test_a_dry_run_calls_the_reward(lab, capsys):
+    lab.train(dry_run=True)
+    assert "Reward for the completion" in capsys.readouterr().out
+    with pytest.raises(NguError, match="raised ZeroDivisionError"):
+        lab.train(None, lambda completions: 1 / 0, dry_run=True)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
