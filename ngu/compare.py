@@ -15,8 +15,10 @@ from pathlib import Path
 
 from ngu.config import Config
 from ngu.errors import Interrupted, NguError
+from ngu.guard import signal_on_parents_death
 from ngu.run import cli
-from ngu.run.folder import DIFFICULTY, checkpoints, is_run
+from ngu.run.difficulty_file import named_file
+from ngu.run.folder import DIFFICULTY, checkpoints, is_run, replace_text
 from ngu.settings import read_arms, read_settings
 
 DONE = "done"  # in a run folder: the settings that ran to their end
@@ -47,7 +49,7 @@ def main(args: Sequence[str]) -> None:
         config = configs[arm] = cli.parse([*words, *(["--init-from", after] if after else [])])
         # All runs are scored on the same problems, in the same buckets.
         words.append(f"--split-seed={config.split_seed or 0}")
-        if config.difficulty and not config.difficulty.endswith(".json"):
+        if config.difficulty and not named_file(config.difficulty):
             words.append(f"--difficulty={given.out / DIFFICULTY}")
     for seed, (arm, after) in product(range(given.seeds), arms.items()):
         folder, words = given.out / arm / f"seed-{seed}", [*commands[arm], f"--seed={seed}"]
@@ -86,7 +88,9 @@ def _train(launcher: list[str], words: list[str], folder: Path, config: Config) 
     command = [*launcher, "-m", "ngu.train", *words, f"--out={folder}", *resume]
     print(shlex.join(command), flush=True)
     try:
-        child = subprocess.Popen(command)
+        child = subprocess.Popen(
+            command, preexec_fn=lambda: signal_on_parents_death(signal.SIGTERM)
+        )
     except OSError as error:
         raise NguError(f"cannot run {launcher[0]}: {error.strerror}") from error
     # The terminal sends Ctrl-C to the run too. Either way it needs time to save.
@@ -100,7 +104,7 @@ def _train(launcher: list[str], words: list[str], folder: Path, config: Config) 
     if status:
         raise NguError(f"the run in {folder} failed. Run this command again to go on")
     if not config.dry_run:
-        done.write_text(config.to_toml(), "utf-8")
+        replace_text(done, config.to_toml())
 
 
 if __name__ == "__main__":

@@ -144,6 +144,11 @@ def test_compare_trains_each_arm_once_in_order_and_reports(lab, capfd):
     compare.main(words)
     assert len(scripted.lines(lab.out / "then/seed-0", "metrics")) == 3
 
+    with lab.monkeypatch.context() as patch:
+        patch.setattr(compare, "_train", lambda _, words, *rest: print(*words))
+        compare.main([*words, "--difficulty=mine.JSON", "--dry-run"])
+    assert capfd.readouterr().out.splitlines()[-1].count("--difficulty") == 1
+
     for wrong, message in [
         (["nope"], "no arm nope"),
         (["--lr=-1"], "--lr"),

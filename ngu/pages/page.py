@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from ngu.errors import NguError
 from ngu.run.display import printable
 from ngu.run.folder import replace_text
 
@@ -47,7 +46,4 @@ def write_page(path: Path, title: str, lead: str, sections: Sequence[Section]) -
 
     environment = jinja2.Environment(autoescape=True, finalize=shown, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text())
-    try:
-        replace_text(path, template.render(title=title, lead=lead, sections=sections))
-    except OSError as error:
-        raise NguError(f"cannot write {path}: {error.strerror}") from error
+    replace_text(path, template.render(title=title, lead=lead, sections=sections))

@@ -3,14 +3,15 @@
 import heapq
 import json
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from ngu.analysis.spans import depth
 from ngu.analysis.times import Times
-from ngu.errors import NguError
 from ngu.profile.tokens import ROUND_NAMES, round_class
+from ngu.run.folder import replace_text
 
 LEARNER, COUNTERS, FIRST_WORKER = 1, 2, 10  # process ids
 LANES = 10_000  # thread ids for each worker, since Perfetto wants them unique
@@ -19,13 +20,8 @@ BLOCK = 50_000  # rounds at a time
 
 
 def write_trace(times: Times, path: Path) -> None:
-    try:
-        with path.open("w") as file:
-            file.write('{"traceEvents":[\n' + ",\n".join(map(json.dumps, _others(times))))
-            file.writelines(_rounds(times))
-            file.write("\n]}\n")
-    except OSError as error:
-        raise NguError(f"cannot write {path}: {error.strerror}") from error
+    head = '{"traceEvents":[\n' + ",\n".join(map(json.dumps, _others(times)))
+    replace_text(path, chain([head], _rounds(times), ["\n]}\n"]))
 
 
 def _others(times: Times) -> Iterator[dict]:

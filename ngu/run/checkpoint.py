@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,24 +49,24 @@ def save_checkpoint(
 
 
 def prune(folder: Path, keep: int) -> None:
+    shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # left by a kill
     for old in checkpoints(folder)[:-keep] if keep else ():
         shutil.rmtree(old.rename(folder / SCRATCH))  # so that no half-deleted one has a good name
 
 
 def read_state(checkpoint: Path) -> tuple[dict[str, Any], Tensor]:
-    try:
-        with safe_open(checkpoint / STATE, "pt") as file:
-            state = json.loads(file.get_tensor("json").numpy().tobytes())
-            cache = file.get_tensor("cache")
-    except (OSError, SafetensorError, ValueError) as error:
-        raise NguError(_damaged(checkpoint, error)) from error
-    if state["format"] > FORMAT:
-        raise NguError(f"{checkpoint} has format {state['format']}, from a newer ngu: upgrade")
-    return state, cache
+    with _opened(checkpoint) as (state, file):
+        return state, file.get_tensor("cache")
+
+
+def read_entry(checkpoint: Path, name: str) -> Any:
+    """A part of the state, without the KV cache."""
+    with _opened(checkpoint) as (state, _):
+        return state[name]
 
 
 def read_config(checkpoint: Path) -> Config:
-    return Config(**read_state(checkpoint)[0]["settings"])
+    return Config(**read_entry(checkpoint, "settings"))
 
 
 def restore_optimizer(checkpoint: Path, learner: Learner) -> None:
@@ -92,6 +92,19 @@ def export_merged(checkpoint: Path, model: str, tokenizer: Any) -> Path:
 
 
 @contextmanager
+def _opened(checkpoint: Path) -> Iterator[tuple[dict[str, Any], Any]]:
+    """The state, and the file that also has the KV cache."""
+    try:
+        with safe_open(checkpoint / STATE, "pt") as file:
+            state = json.loads(file.get_tensor("json").numpy().tobytes())
+            if (version := state["format"]) > FORMAT:
+                raise NguError(f"{checkpoint} has format {version}, from a newer ngu: upgrade")
+            yield state, file
+    except (OSError, SafetensorError, ValueError) as error:
+        raise NguError(_damaged(checkpoint, error)) from error
+
+
+@contextmanager
 def _scratch(folder: Path, target: Path) -> Iterator[Path]:
     """An empty folder in which to write what will become `target`."""
     scratch = folder / SCRATCH
@@ -108,6 +121,9 @@ def _scratch(folder: Path, target: Path) -> Iterator[Path]:
 
 def _publish(source: Path, target: Path) -> None:
     for path in (*source.rglob("*"), source):
+        if path.suffix == ".safetensors":  # which that library makes private, whatever the umask
+            with suppress(OSError):  # some file systems have no modes
+                path.chmod(path.parent.stat().st_mode & 0o666)
         _sync(path)
     source.replace(target)
     _sync(target.parent)

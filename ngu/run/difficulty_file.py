@@ -14,26 +14,33 @@ from ngu.run.rig import Rig
 log = logging.getLogger(__name__)
 
 
+def named_file(difficulty: str | None) -> Path | None:
+    """The file that --difficulty names, which need not exist yet. None if it names a folder."""
+    path = Path(difficulty or "").expanduser()
+    return path if path.suffix.lower() == ".json" or path.is_file() else None
+
+
 def shared_difficulty(rig: Rig, checkpoint: Path | None, with_training: bool) -> Difficulty:
     """The rig's sampler holds that checkpoint's weights, or else the initial model's."""
     config, data, weights = rig.config, rig.data, str(checkpoint or rig.config.model)
-    path = Path(str(config.difficulty)).expanduser()
-    if path.suffix.lower() != ".json":  # a folder, with a file for each thing that was measured
+    path = named_file(config.difficulty)
+    if path is None:  # a folder, with a file for each thing that was measured
+        folder = Path(str(config.difficulty)).expanduser()
         sampling = config.evaluation_temperature, config.eval_top_p
         cutting = config.max_new_tokens, config.difficulty_samples, config.bucket_rule
         inputs = weights, data.fingerprint, rig.scorer.fingerprint, with_training
         inherited = difficulty_of(checkpoint) if checkpoint else None
-        path = inherited or path / f"{digest(*inputs, *sampling, *cutting)}.json"
+        path = inherited or folder / f"{digest(*inputs, *sampling, *cutting)}.json"
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not os.access(path.parent, os.W_OK):  # before hours of sampling
                 raise PermissionError("the folder is read-only")
-            text = _measure(rig, weights, with_training).to_json()
-            if not path.exists():  # or a run beside this one was quicker
-                replace_text(path, text)
         except OSError as error:
             raise NguError(f"cannot write --difficulty {path}: {error}") from error
+        text = _measure(rig, weights, with_training).to_json()
+        if not path.exists():  # or a run beside this one was quicker
+            replace_text(path, text)
     difficulty = Difficulty.read(path)
     log.info(f"Difficulty: {path}, measured with {difficulty.measured_with}.")
     _check_coverage(rig, difficulty, path)

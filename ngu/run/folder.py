@@ -6,9 +6,9 @@ import json
 import math
 import os
 import re
-import tempfile
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +16,7 @@ from ngu.config import Config
 from ngu.errors import NguError
 
 FORMAT = 2  # of the logs; config.toml starts with it
-WORKER_LOGS = "vllm-*.log"  # all that a failed start-up leaves
+LEFTOVERS = ("vllm-*.log", ".*.partial")  # all that a failed start-up leaves
 JOURNALS = ("metrics", "rounds", "samples", "eval", "events", "gpus")
 CONFIG = "config.toml"
 DIFFICULTY = "difficulty.json"
@@ -27,15 +27,10 @@ STATE = "resume/state.safetensors"  # inside a checkpoint
 def claim(config: Config) -> Iterator[Path]:
     """Make or reopen the run folder and lock it. If it is still empty at the end, remove it."""
     try:
-        if config.out is None:
-            Path("runs").mkdir(exist_ok=True)
-            folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
-            folder = Path("runs", folder.name)
-        else:
-            folder = Path(config.out)
+        folder = Path(config.out or time.strftime("runs/%Y%m%d-%H%M%S-") + secrets.token_hex(4))
         if config.resume and not is_run(folder):
             raise NguError(f"nothing to resume: {folder} is not a run folder")
-        is_ours = config.out is None or not folder.exists()
+        is_ours = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder, os.O_RDONLY)
     except OSError as error:
@@ -48,7 +43,7 @@ def claim(config: Config) -> Iterator[Path]:
             raise NguError(f"another run is using {folder}") from None
         except OSError:  # some network file systems have no locks
             pass
-        if not config.resume and any(not path.match(WORKER_LOGS) for path in folder.iterdir()):
+        if not config.resume and not all(any(map(p.match, LEFTOVERS)) for p in folder.iterdir()):
             raise NguError(f"{folder} already exists. Add --resume, or choose another --out")
         yield folder
     finally:
@@ -78,14 +73,25 @@ def difficulty_of(checkpoint: Path) -> Path | None:
 
 
 def check_target(path: Path) -> None:
-    if path.is_dir() or not path.parent.is_dir():
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
         raise NguError(f"cannot write {path}: it must be a file in a folder that exists")
 
 
-def replace_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+def replace_text(path: Path, text: str | Iterable[str]) -> None:
+    """Write all of it, or else leave the file as it was."""
+    target = path.resolve()  # a link stays a link
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise NguError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 class Logs:

@@ -71,6 +71,7 @@ class Run(Rig):
     def finish(self) -> Path:
         from ngu.run import checkpoint
 
+        checkpoint.prune(self.folder, self.config.keep_checkpoints)  # a kill may have cut it short
         path = checkpoints(self.folder)[-1]
         self.record.summary()
         if self.config.lora_rank:

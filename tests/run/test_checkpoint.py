@@ -7,6 +7,8 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ngu import NguError
@@ -111,6 +113,20 @@ def test_pitfall_36_a_full_disk_leaves_the_earlier_checkpoint(lab):
         lab.train(steps=2, keep_checkpoints=1, resume=True)
     assert [path.name for path in lab.out.iterdir() if path.is_dir()] == ["checkpoint-1"]
     assert lab.train(steps=2, keep_checkpoints=1, resume=True).name == "checkpoint-2"
+
+
+def test_resuming_a_finished_run_ends_the_pruning_that_a_kill_cut_short(lab):
+    lab.train(steps=2, save_every=1)
+    (lab.out / checkpoint.SCRATCH / "resume").mkdir(parents=True)
+    lab.train(steps=2, keep_checkpoints=1, resume=True)
+    assert [path.name for path in lab.out.iterdir() if path.is_dir()] == ["checkpoint-2"]
+
+
+def test_settings_are_read_without_the_cache(tmp_path):
+    text = bytearray(b'{"format": 2, "settings": {"steps": 7}}')
+    (tmp_path / checkpoint.STATE).parent.mkdir()
+    save_file({"json": torch.frombuffer(text, dtype=torch.uint8)}, tmp_path / checkpoint.STATE)
+    assert checkpoint.read_config(tmp_path).steps == 7
 
 
 @pytest.mark.parametrize("name", [checkpoint.STATE, storage.OPTIMIZER.format(0)])
