@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,10 +11,12 @@ from typing import Any
 from ngu.config import Config
 from ngu.errors import NguError
 from ngu.evaluate import evaluate
+from ngu.guard import temporary_folder
 from ngu.run import cli
-from ngu.run.difficulty_file import shared_difficulty
+from ngu.run.difficulty_file import named_file, shared_difficulty
 from ngu.run.display import Display
 from ngu.run.folder import check_target, checkpoints, is_checkpoint, is_run, replace_text
+from ngu.run.resume import check_held_out
 from ngu.run.startup import open_rig
 
 SAMPLES = 32
@@ -57,7 +58,8 @@ def main(args: Sequence[str]) -> None:
     if given.data:
         settings |= dict.fromkeys(("bucket_column", "prompt_column", "answer_column"))
     config = cli.parse(rest, settings)
-    is_new = given.difficulty and not Path(given.difficulty).is_file()
+    file = named_file(given.difficulty)
+    is_new = given.difficulty and not (file and file.exists())
     for word in rest:
         if not is_new and word.startswith(("--bucket-rule", "--difficulty-samples")):
             raise NguError(f"{word} is for measuring: name a new file with --difficulty")
@@ -83,6 +85,9 @@ def _find(weights: str) -> tuple[Path | None, dict[str, Any]]:
         if not (saved := checkpoints(path)):
             raise NguError(f"the run {path} has no checkpoint yet")
         path = saved[-1]
+    elif is_run(path.parent) and not path.exists():
+        kept = ", ".join(each.name for each in checkpoints(path.parent)) or "none"
+        raise NguError(f"there is no {path}. That run's checkpoints: {kept}")
     return (path, cli.settings_of(path)) if is_checkpoint(path) else (None, {})
 
 
@@ -92,8 +97,10 @@ def evaluate_weights(
     weights = str(checkpoint or config.model)
     with ExitStack() as stack:
         display = stack.enter_context(Display())
-        config = replace(config, out=stack.enter_context(tempfile.TemporaryDirectory()))
+        config = replace(config, out=str(stack.enter_context(temporary_folder())))
         rig = open_rig(stack, config, display, checkpoint, reads_training_data)
+        if checkpoint and reads_training_data:
+            check_held_out(config, rig.data, checkpoint)
         if config.difficulty:
             rig.difficulty = shared_difficulty(rig, checkpoint, with_training=False)
         result = evaluate(rig)

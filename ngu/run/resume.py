@@ -18,6 +18,11 @@ FREE_ON_RESUME = HARDWARE | {
     *("reward_timeout_s", "reward_overlap", "eval_every", "save_every", "keep_checkpoints"),
     *("tensorboard", "wandb_project"),
 }
+# With the rows, these decide which problems are held out and how they read.
+SHAPE_DATA = (
+    *("max_prompts", "hold_out_seed", "prompt_column", "answer_column", "prompt_format"),
+    *("system_prompt", "prompt_suffix", "max_prompt_tokens", "reward"),
+)
 
 
 def check_resumable(
@@ -38,6 +43,20 @@ def check_resumable(
         )
     if config.steps < saved["loop"]["version"]:
         raise NguError(f"{checkpoint} is already past --steps {config.steps}")
+
+
+def check_held_out(config: Config, data: "Data", checkpoint: Path) -> None:
+    """Other rows would be split differently, and the run would be scored on what it trained on."""
+    from ngu.run.checkpoint import read_config, read_entry
+
+    before = read_config(checkpoint)
+    is_as_before = all(getattr(config, name) == getattr(before, name) for name in SHAPE_DATA)
+    is_split = data.eval.table is data.train.table
+    if is_split and is_as_before and data.fingerprint != read_entry(checkpoint, "data"):
+        raise NguError(
+            f"{config.data} changed since {checkpoint}, so the problems that its run held out are "
+            "unknown. Restore it, or name others with --data"
+        )
 
 
 def starting_point(config: Config) -> Path | None:

@@ -141,3 +141,13 @@ def test_the_curriculum_sets_each_prompts_k_from_its_rate(lab):
     sizes = {line["prompt"]: len(line["rewards"]) for line in lab.lines("rounds")}
     assert sizes == {row: saved.curriculum_samples(keys[row]) for row in sizes}
     assert set(sizes.values()) == {4, 8, 16, 32}
+
+
+def test_changed_data_is_not_split_anew_and_a_missing_checkpoint_is_named(lab):
+    lab.train(steps=1, eval_every=1)
+    main([str(lab.out), "--samples=1", "--prompt-suffix=a"])
+    with pytest.raises(NguError, match="checkpoints: checkpoint-1"):
+        main([str(lab.out / "checkpoint-9")])
+    lab.data.write_text(lab.data.read_text() + '{"prompt": "abc"}')
+    with pytest.raises(NguError, match="changed since"):
+        main([str(lab.out)])
