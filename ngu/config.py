@@ -214,10 +214,7 @@ class Config:
             "--staleness 0 makes each batch from N prompts: drop --batch-unit",
         )
         for url in self.vllm_urls:
-            _require(
-                url.startswith(("http://", "https://")),
-                f"--vllm-urls {url} must begin with http://",
-            )
+            check_url(url, "--vllm-urls")
         _require(self.out != "", "--out needs a folder")
         _require(bool(self.reward), "--reward needs at least one reward")
         _require(not self.resume or self.out is not None, "--resume needs the run folder in --out")
@@ -299,6 +296,10 @@ def _assign(config: Config, settings: dict[str, Any]) -> Config:
     kinds = typing.get_type_hints(Config)
     vars(config).update({k: _typed(k, value, kinds[k]) for k, value in settings.items()})
     return config
+
+
+def check_url(url: str, flag: str) -> None:
+    _require(url.startswith(("http://", "https://")), f"{flag}: {url} must begin with http://")
 
 
 def _require(holds: bool, message: str) -> None:

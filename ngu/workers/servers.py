@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import torch
 
 from ngu import hardware
-from ngu.config import Config
+from ngu.config import Config, check_url
 from ngu.errors import NguError
 from ngu.guard import Guarded
 from ngu.network import is_loopback, prepare_collectives
@@ -155,8 +155,7 @@ def read_roster(config: Config) -> list[str]:
         lines = Path(config.vllm_roster).read_text(encoding="utf-8-sig").splitlines()
         urls = [url.rstrip("/") for line in lines for url in line.partition("#")[0].split()]
         for url in urls:
-            if not url.startswith(("http://", "https://")):
-                raise ValueError(f"{url} must begin with http://")
+            check_url(url, f"--vllm-roster {config.vllm_roster}")
             _check_reach(config, url)
     except (OSError, ValueError) as error:
         raise NguError(f"cannot use --vllm-roster {config.vllm_roster}: {error}") from error
