@@ -15,9 +15,7 @@ def watching_gpus(note: Callable[[Readings], None]) -> Iterator[None]:
     """Does nothing on a machine without NVIDIA's driver. GPUs are numbered as by nvidia-smi."""
     import pynvml
 
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    if not _start(pynvml):
         yield
         return
     stopped = threading.Event()
@@ -35,6 +33,14 @@ def watching_gpus(note: Callable[[Readings], None]) -> Iterator[None]:
         stopped.set()
         thread.join()
         pynvml.nvmlShutdown()
+
+
+def _start(nvml: Any) -> bool:
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError:
+        return False
+    return True
 
 
 def _read(nvml: Any, index: int) -> dict[str, Any]:

@@ -201,6 +201,16 @@ def test_gpus_are_read_through_nvml_and_a_missing_figure_is_left_out(monkeypatch
     assert seen[0] == [{"gpu": n, "utilisation": 0.87, "memory_gb": 61.5} for n in (0, 1)]
 
 
+def test_a_missing_driver_is_not_blamed_for_a_later_error(monkeypatch):
+    def missing():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "_LoadNvmlLibrary", missing)
+    with pytest.raises(KeyError) as caught, gpus.watching_gpus(print):
+        raise KeyError
+    assert caught.value.__context__ is None
+
+
 @pytest.mark.browser
 def test_the_page_in_a_browser(tmp_path, capsys):
     run = stored(tmp_path, [line | GIVEN_UP | {"text": HOSTILE} for line in FULL], [(50, 5, 1)])
