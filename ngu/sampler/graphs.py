@@ -31,12 +31,11 @@ class Graphs:
                     log.info("This model reads values back as it runs, so no CUDA graphs are used.")
                     self.enabled = False
                 else:
-                    self.graphs[key] = graph = torch.cuda.CUDAGraph()
-                    # The graphs' pool cannot use what the learner has cached, or free it later.
-                    torch.cuda.empty_cache()
-                    graph.capture_begin(self.pool, capture_error_mode="thread_local")
-                    function()
-                    graph.capture_end()
+                    graph = torch.cuda.CUDAGraph()
+                    # It first frees what the learner has cached, which the pool cannot use.
+                    with torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
+                        function()
+                    self.graphs[key] = graph
             torch.cuda.current_stream().wait_stream(self.stream)
 
 
