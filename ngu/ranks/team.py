@@ -5,21 +5,23 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any, cast
 
+import psutil
 import torch.distributed as dist
 from safetensors import SafetensorError
 
 from ngu.config import Config
 from ngu.engine import equip, load_model
 from ngu.errors import NguError
-from ngu.network import prepare_collectives
+from ngu.network import is_loopback, prepare_collectives
 from ngu.rollout import Round
 from ngu.sampler.embedded import EmbeddedSampler
 from ngu.signals import STOP_SIGNALS
+from ngu.workers.channel import facing
 
 PATIENCE = timedelta(days=7)  # a follower waits through the first rank's generation and rewards
 # These are raised outside collectives, so the ranks are still in step. Any other ends the job.
@@ -113,6 +115,7 @@ class Team:
 @contextmanager
 def join(config: Config) -> Iterator[Team]:
     prepare_collectives(config)
+    face_first_rank()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     dist.init_process_group("gloo", timeout=PATIENCE)
@@ -124,6 +127,15 @@ def join(config: Config) -> Iterator[Team]:
             team.dismiss()
         if team.in_step:
             dist.destroy_process_group()
+
+
+def face_first_rank() -> None:
+    """Or gloo would listen at the host name's address, which many systems make a loopback one."""
+    with suppress(KeyError, OSError):  # torch then says what is wrong, or gets there by IPv6
+        ours = facing((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+        for interface, addresses in psutil.net_if_addrs().items():
+            if not is_loopback(ours) and any(entry.address == ours for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def _end_with(torchrun: int) -> None:

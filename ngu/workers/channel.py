@@ -63,7 +63,7 @@ class Channel:
         options = backend.Options() if device.type == "cuda" else backend._Options()
         options._timeout = self.timeout
         if device.type == "cpu":
-            options._devices = [backend.create_device(hostname=_facing(address))]
+            options._devices = [backend.create_device(hostname=facing(address))]
         else:  # or making the communicator would wait for ever for a lost peer
             options.config.blocking = 0
             os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(timeout_s)))
@@ -124,7 +124,7 @@ def _views(bucket: list[Entry], buffer: Tensor) -> Iterator[tuple[str, Tensor]]:
         yield name, span.view(getattr(torch, dtype))[: math.prod(shape)].view(shape)
 
 
-def _facing(address: tuple[str, int]) -> str:
+def facing(address: tuple[str, int]) -> str:
     """Our own address on the way to that one. Connecting a datagram socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect(address)

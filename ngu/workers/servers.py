@@ -21,10 +21,10 @@ from ngu.guard import Guarded
 from ngu.network import is_loopback, prepare_collectives
 from ngu.workers.client import Client
 
-# torchrun's settings, and our allocator's, would mislead a server.
+# torchrun's settings, our allocator's and our ranks' interface would mislead a server.
 NOT_INHERITED = (
     *("RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
-    "PYTORCH_CUDA_ALLOC_CONF",
+    *("PYTORCH_CUDA_ALLOC_CONF", "GLOO_SOCKET_IFNAME"),
 )
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 SETTINGS = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}  # the first adds our routes

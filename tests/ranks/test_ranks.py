@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from ngu import Config
 from ngu.learner.storage import OPTIMIZER
 from ngu.network import prepare_collectives
+from ngu.ranks import team
 from tests import runs
 from tests.audit import audit
 from tests.run.test_checkpoint import history
@@ -25,6 +27,7 @@ def test_pitfall_12_and_31_two_ranks_give_the_single_rank_gradient(tmp_path):
     command = [sys.executable, *runs.torchrun(2), "-m", "tests.ranks.gradients", str(tmp_path)]
     done = subprocess.run(command, env=DEVICES, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-5000:]
+    assert "returned a view" not in done.stderr
 
 
 def optimizer(checkpoint, ranks):
@@ -95,3 +98,18 @@ def test_collectives_leave_loopback_only_for_peers_on_other_nodes(
     monkeypatch.setattr(os, "environ", {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": "2"})
     prepare_collectives(Config(sampler="vllm", sync_address=address))
     assert {name[:4] for name, value in os.environ.items() if value == "lo"} == kept
+
+
+@pytest.mark.parametrize(
+    ("ours", "given", "chosen"),
+    [("192.0.2.7", None, "eth1"), ("192.0.2.7", "ib0", "ib0"), ("127.0.0.1", None, None)],
+)
+def test_gloo_listens_on_the_way_to_the_first_rank(monkeypatch, ours, given, chosen):
+    interfaces = {"lo": "127.0.0.1", "eth0": "198.51.100.7", "eth1": "192.0.2.7"}
+    table = {name: [SimpleNamespace(address=address)] for name, address in interfaces.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: table)
+    monkeypatch.setattr(team, "facing", lambda address: ours)
+    settings = {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}
+    monkeypatch.setattr(os, "environ", settings | ({"GLOO_SOCKET_IFNAME": given} if given else {}))
+    team.face_first_rank()
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == chosen
