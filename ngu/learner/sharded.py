@@ -1,5 +1,6 @@
 """Weights, gradients and AdamW sharded by rows over the ranks of a torchrun job, with FSDP2."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -35,6 +36,9 @@ class ShardedWeights(Weights):
 
         if isinstance(model, FusedModel):
             vars(model)["original"] = None  # its views would keep the unsharded weights alive
+        # A view is a danger only if it is changed in place, and these modules' outputs never are.
+        ours = "FSDP(Layer|FusedModel|GeneralModel)"
+        warnings.filterwarnings("ignore", rf".*\({ours}\) returned a view")
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for unit in (*model.blocks, model):
             sharded = fully_shard(unit, mesh=self.mesh, mp_policy=policy)
