@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ngu.kernels.dispatch import by_device
 from ngu.kernels.matmul import accumulate, project
-from ngu.kernels.softmax import logsumexp_torch, to_logits, to_logits_torch
+from ngu.kernels.softmax import exponentiate_, to_logits, to_logits_torch
 
 MAX_WEIGHT = tl.constexpr(2.0)
 MAX_LOG_RATIO = tl.constexpr(10.0)
@@ -74,20 +74,21 @@ def token_losses(logp: Tensor, objective: Objective) -> Tensor:
 def chunk_loss_torch(
     raw: Tensor, targets: Tensor, head: Head, objective: Objective | None
 ) -> Tensor:
-    """The targets' log-probs. With an objective, `raw` [T, V] is overwritten by its gradient."""
+    """The targets' log-probs. `raw` [T, V] is overwritten: with an objective, by its gradient."""
     logits = to_logits_torch(raw, head.scale, head.cap)
-    all_logp = logits - logsumexp_torch(logits)
-    logp = all_logp.gather(1, targets[:, None])[:, 0]
+    flattening = None if head.cap is None else 1 - (logits / head.cap) ** 2
+    chosen = logits.gather(1, targets[:, None])
+    normaliser, mass = exponentiate_(logits)
+    logp = (chosen - normaliser)[:, 0]
     if objective is not None:
         with torch.enable_grad():
             leaf = logp.detach().requires_grad_()
             (slope,) = torch.autograd.grad(token_losses(leaf, objective).sum(), leaf)
         slope = head.scale * slope[:, None]
-        grad = all_logp.exp_()
-        grad[torch.arange(len(raw)), targets] -= 1
-        if head.cap is not None:
-            grad *= 1 - (logits / head.cap) ** 2
-        torch.mul(grad, -slope, out=raw)
+        logits[torch.arange(len(raw)), targets] -= mass[:, 0]  # mass * (softmax - one-hot)
+        if flattening is not None:
+            logits *= flattening
+        torch.mul(logits, -slope / mass, out=raw)
     return logp
 
 

@@ -7,16 +7,33 @@ from torch import Tensor
 from ngu.kernels.dispatch import by_device
 
 ROW_BLOCK = 16
+FEW_ROWS = 8
+ONEDNN_ROWS, ONEDNN_OUTPUTS = range(5, 49), 1024  # with fewer outputs it leaves a thread idle
 
 
 def _project_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, transposed in memory."""
-    # CPU libraries repack the right-hand operand on every call, so make that the small one. They
-    # are slow on its ragged edge: 63 rows take 40% longer than 64.
-    rows = len(x)
-    if ragged := -rows % (ROW_BLOCK if rows > 8 else 4):
-        x = F.pad(x, (0, 0, 0, ragged))
-    return (weight @ x.T if bias is None else torch.addmm(bias[:, None], weight, x.T)).T[:rows]
+    """x @ weight.T + bias, transposed in memory.
+
+    CPU libraries repack the right-hand operand on every call, so that is the small one here. MKL
+    copies the weight too, which for a few rows takes as long as the arithmetic. oneDNN does not.
+    """
+    rows = x.shape[0]
+    onednn = (
+        rows in ONEDNN_ROWS
+        and weight.shape[0] >= ONEDNN_OUTPUTS
+        and weight.dtype == torch.float32
+        and weight.is_contiguous()
+        and not torch.is_grad_enabled()
+    )
+    # Both are slow on a ragged edge: 63 rows take 40% longer than 64.
+    if ragged := -rows % (FEW_ROWS if onednn else ROW_BLOCK if rows > FEW_ROWS else 4):
+        x = F.pad(x.T, (0, ragged)).T
+    if onednn:
+        out = torch.ops.mkldnn._linear_pointwise(weight, x.T.contiguous().T, None, "none", [], "")
+    else:  # MKL's path for a few rows is three times as fast if each is contiguous
+        out = weight @ (x.contiguous() if rows <= FEW_ROWS else x).T
+    out = out.T[:rows] if ragged else out.T
+    return out if bias is None else out + bias
 
 
 project = by_device(F.linear, _project_on_cpu)

@@ -6,22 +6,39 @@ total = x + residual;    normed = weight * total / sqrt(mean(total^2) + eps)
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ngu.kernels.dispatch import by_device, lean
+from ngu.kernels.dispatch import by_device
 
 BACKWARD_PROGRAMS = 528  # four for each SM of an H100; each sums its share of the weight gradient
+
+
+def _unit(total: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Each row over its root mean square, and the inverse of that, in fp32."""
+    wide = total.float()
+    inverse = (wide * wide).sum(1, keepdim=True).div_(total.shape[1]).add_(eps).rsqrt_()
+    return wide * inverse, inverse
 
 
 def add_norm_torch(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Returns (normed, total)."""
-    total = x if residual is None else residual + x
-    return lean(F.rms_norm)(total, weight.shape, weight, eps), total
+    total = x.clone() if residual is None else x + residual
+    return _unit(total, eps)[0].mul_(weight).to(x.dtype), total
+
+
+def add_norm_backward_torch(
+    total: Tensor, weight: Tensor, normed_grad: Tensor, total_grad: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of x, which is also the residual's, and of the weight."""
+    unit, inverse = _unit(total, eps)
+    both = unit * normed_grad
+    along = both @ weight.float() / len(weight)
+    across = unit.mul_(-along[:, None]).addcmul_(normed_grad, weight)
+    return torch.addcmul(total_grad, across, inverse).to(total.dtype), both.sum(0)
 
 
 @triton.jit
@@ -90,13 +107,36 @@ def _sizes(hidden: int) -> dict[str, int]:
     return {"H": hidden, "BLOCK": block, "num_warps": min(max(block // 512, 4), 16)}
 
 
+def add_norm_triton(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
+    normed, total = torch.empty_like(x), torch.empty_like(x)
+    _add_norm[(len(x),)](x, residual, weight, normed, total, eps, **_sizes(len(weight)))
+    return normed, total
+
+
+def add_norm_backward_triton(
+    total: Tensor, weight: Tensor, normed_grad: Tensor, total_grad: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    programs = min(len(total), BACKWARD_PROGRAMS)
+    x_grad = torch.empty_like(total)
+    weight_grads = total.new_empty(programs, len(weight), dtype=torch.float32)
+    grads = (normed_grad.contiguous(), total_grad.contiguous(), x_grad, weight_grads)
+    _add_norm_backward[(programs,)](total, weight, *grads, len(total), eps, **_sizes(len(weight)))
+    return x_grad, weight_grads.sum(0)
+
+
+_forward = by_device(add_norm_triton, add_norm_torch)
+_backward = by_device(add_norm_backward_triton, add_norm_backward_torch)
+
+
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        normed, total = torch.empty_like(x), torch.empty_like(x)
-        _add_norm[(len(x),)](x, residual, weight, normed, total, eps, **_sizes(len(weight)))
+        normed, total = _forward(x, residual, weight, eps)
         ctx.save_for_backward(total, weight)
         ctx.eps, ctx.has_residual = eps, residual is not None
         return normed, total
@@ -104,20 +144,11 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, normed_grad: Tensor, total_grad: Tensor) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        programs = min(len(total), BACKWARD_PROGRAMS)
-        x_grad = torch.empty_like(total)
-        weight_grads = total.new_empty(programs, len(weight), dtype=torch.float32)
-        grads = (normed_grad.contiguous(), total_grad.contiguous(), x_grad, weight_grads)
-        _add_norm_backward[(programs,)](
-            total, weight, *grads, len(total), ctx.eps, **_sizes(len(weight))
-        )
-        return x_grad, x_grad if ctx.has_residual else None, weight_grads.sum(0), None
+        x_grad, weight_grad = _backward(total, weight, normed_grad, total_grad, ctx.eps)
+        return x_grad, x_grad if ctx.has_residual else None, weight_grad, None
 
 
-def add_norm_triton(
+def add_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    return _AddNorm.apply(x.contiguous(), residual, weight, eps)
-
-
-add_norm = by_device(add_norm_triton, add_norm_torch)
+    return (_AddNorm.apply if torch.is_grad_enabled() else _forward)(x, residual, weight, eps)

@@ -11,8 +11,8 @@ heads. Long parts are split across programs, and all pieces are merged by their 
     cache  [2 K, slots, D], keys then values; page p is slots [p * page_size, (p + 1) * page_size)
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from ngu.kernels.softmax import to_logits, to_logits_torch
 
 HIDDEN = -1e30  # the score of a key that a row may not see; finite, so that no row becomes NaN
 PROGRAMS = 528  # four for each SM of an H100
+# On a CPU, gathering a key costs as much as scoring it for 4 rows, and a batch as 3,000 scores.
+COPY_IN_ROWS, BATCH_IN_SCORES = 4, 3000
+BATCH_KEYS = 8192  # so that gathered keys and values stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -51,77 +54,99 @@ class Context:
     completion: Part
     pages: Tensor  # int32
     page_size: int
-
-    @cached_property
-    def batches(self) -> list["_Batch"]:
-        """For the twin: the same tiles as dense batches, worked out once for all layers."""
-        return _dense_batches(self)
+    # For the twin, by window: the same tiles as dense batches, worked out once for all layers.
+    plans: dict[int | None, "_Plan"] = field(default_factory=dict, compare=False)
 
 
-def tile_rows(heads_per_kv: int) -> int:
-    """The rows whose queries fill the 64 lines of a Hopper matrix instruction."""
-    return max(64 // heads_per_kv, 1)
+def tile_rows(heads_per_kv: int, lines: int = 64) -> int:
+    """The rows whose queries fill so many lines. A Hopper matrix instruction has 64."""
+    return max(lines // heads_per_kv, 1)
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """N tiles of one part and of similar length, padded to R rows and L keys."""
+    """N tiles of one part and of similar size, padded to R rows and L keys."""
 
-    part: int
-    rows: Tensor  # [N R]; padding repeats a tile's last row
-    pages: Tensor  # [N L / page_size]
-    distance: Tensor  # [N, R, 1, L], how far each key lies behind each row's token
-    bias: Tensor  # [N, R, 1, L], 0 or HIDDEN
+    queries: Tensor  # [K N R G], into q as [B Q, D]; padding repeats a tile's last row
+    pages: Tensor  # [2 K N L / page_size], into the cache as [pages of all heads, page_size D]
+    bias: Tensor  # [1, N, R G, L], 0 or HIDDEN
 
 
-def _dense_batches(context: Context) -> list[_Batch]:
-    batches = []
-    pages, size = context.pages.cpu().numpy(), context.page_size
+@dataclass(frozen=True)
+class _Plan:
+    batches: list[_Batch]
+    sources: Tensor  # [2 B Q]: where each part's result for each query is among the batches'
+    lean: Tensor  # [B Q], infinite for a row that has only one part, towards that part
+
+
+def _alike(rows: np.ndarray, spans: np.ndarray) -> Iterator[np.ndarray]:
+    """Sets of tiles that waste less when padded to one size than a further batch would cost."""
+    rest, weight = np.argsort(-spans, kind="stable"), rows + COPY_IN_ROWS
+    while len(rest):
+        keys = np.arange(1, len(rest) + 1) * spans[rest[0]]
+        waste = keys * np.maximum.accumulate(weight[rest]) - (spans * weight)[rest].cumsum()
+        count = max(((waste <= BATCH_IN_SCORES) & (keys <= BATCH_KEYS)).sum(), 1)
+        yield rest[:count]
+        rest = rest[count:]
+
+
+def _plan(q: Tensor, cache: Tensor, context: Context, window: int | None) -> _Plan:
+    size, kv_heads, pages = context.page_size, len(cache) // 2, context.pages.numpy()
+    head_starts = np.arange(len(cache))[:, None, None] * (cache.shape[1] // size)
+    lines = np.arange(q.shape[0] * q.shape[1]).reshape(len(q), kv_heads, -1).swapaxes(0, 1)
+    batches, sources, done = [], np.full((2, lines.size), -1), 0
     for index, part in enumerate((context.prompt, context.completion)):
-        tiles, lengths = part.tiles[: int(part.count)].cpu().numpy(), part.lengths.cpu().numpy()
-        later = context.completion.lengths.cpu().numpy() * (index == 0)
+        tiles, lengths = part.tiles[: int(part.count)].numpy(), part.lengths.numpy()
         spans = lengths[tiles[:, 0] + tiles[:, 1] - 1]  # a tile's last row sees the most
-        classes = np.ceil(np.log2(np.maximum(spans, 64)))  # so padding at most doubles the work
-        for chosen in (classes == c for c in np.unique(classes)):
+        for chosen in _alike(tiles[:, 1], spans):
             first, count, start = tiles[chosen].T[:, :, None]
             needed = -(-spans[chosen, None] // size)
             rows = first + np.minimum(np.arange(count.max()), count - 1)
-            table = pages[start + np.minimum(np.arange(needed.max()), needed - 1)].astype(np.int64)
-            behind = lengths[rows, None, None] - 1 - np.arange(table.shape[1] * size)
-            bias = np.where(behind >= 0, 0, HIDDEN).astype(np.float32)
-            arrays = (rows.ravel(), table.ravel(), behind + later[rows, None, None], bias)
-            batches.append(
-                _Batch(index, *(torch.from_numpy(a).to(part.tiles.device) for a in arrays))
-            )
-    return batches
+            table = pages[start + np.minimum(np.arange(needed.max()), needed - 1)]
+            keys, ends = np.arange(table.shape[1] * size), lengths[rows, None]
+            hidden = keys >= ends
+            if window is not None:
+                later = context.completion.lengths.numpy()[rows, None] * (index == 0)
+                hidden |= keys < ends + later - window
+            bias = torch.from_numpy(hidden.repeat(lines.shape[2], 1)[None] * np.float32(HIDDEN))
+            queries = lines[:, rows].ravel()
+            sources[index, queries], done = done + np.arange(len(queries)), done + len(queries)
+            held = (head_starts + table).ravel()
+            batches.append(_Batch(torch.from_numpy(queries), torch.from_numpy(held), bias))
+    lean = np.select(sources < 0, [np.inf, -np.inf]).astype(np.float32)
+    return _Plan(batches, torch.from_numpy(sources.clip(0).ravel()), torch.from_numpy(lean))
+
+
+def _attend_dense(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scores: AttentionRule
+) -> tuple[Tensor, Tensor]:
+    """Attention's output, and the log-sum-exp of its scores."""
+    if scores.cap is None:
+        fused = torch._scaled_dot_product_flash_attention_for_cpu
+        return fused(q, k, v, attn_mask=bias, scale=scores.scale)
+    logits = to_logits_torch(q @ k.mT, scores.scale, scores.cap) + bias
+    return logits.softmax(-1).to(v.dtype) @ v, logits.logsumexp(-1)
 
 
 def paged_attention_torch(
     q: Tensor, cache: Tensor, context: Context, scores: AttentionRule
 ) -> Tensor:
-    kv_heads, size = len(cache) // 2, q.shape[2]
-    q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [K, B, G, D]
-    pages = cache.view(-1, context.page_size * size)
-    head_starts = torch.arange(0, len(pages), len(pages) // len(cache), device=q.device)[:, None]
-    wide = torch.promote_types(q.dtype, torch.float32)
-    outs = q.new_zeros(2, *q.shape, dtype=wide)
-    masses = q.new_full((2, *q.shape[:3]), HIDDEN, dtype=wide)
-    for batch in context.batches:
-        tiles, rows, _, keys = batch.bias.shape
-        gathered = pages.index_select(0, (head_starts + batch.pages).flatten())
-        k, v = gathered.view(2, kv_heads * tiles, keys, size)
-        queries = q.index_select(1, batch.rows).view(len(k), -1, size)
-        logits = to_logits_torch(torch.bmm(queries, k.mT), scores.scale, scores.cap)
-        logits = logits.view(kv_heads, tiles, rows, -1, keys).add_(batch.bias)  # [K, N, R, G, L]
-        if scores.window is not None:
-            logits.masked_fill_(batch.distance >= scores.window, HIDDEN)
-        logits = logits.flatten(1, 2)
-        weights = logits.softmax(-1)
-        out = torch.bmm(weights.view(len(v), -1, keys).to(v.dtype), v)
-        outs[batch.part].index_copy_(1, batch.rows, out.view(*logits.shape[:3], size).to(wide))
-        masses[batch.part].index_copy_(1, batch.rows, logits.amax(-1) - weights.amax(-1).log_())
-    merged = torch.lerp(outs[0], outs[1], torch.sigmoid(masses[1] - masses[0])[..., None])
-    return merged.transpose(0, 1).flatten(1, 2).to(q.dtype)
+    if scores.window not in context.plans:
+        context.plans[scores.window] = _plan(q, cache, context, scores.window)
+    plan, size = context.plans[scores.window], q.shape[2]
+    lines, pages = q.reshape(-1, size), cache.view(-1, context.page_size * size)
+    outs, masses = [], []
+    for batch in plan.batches:
+        _, tiles, queries, keys = batch.bias.shape
+        k, v = pages.index_select(0, batch.pages).view(2, -1, tiles, keys, size).unbind()
+        chosen = lines.index_select(0, batch.queries).view(-1, tiles, queries, size)
+        out, mass = _attend_dense(chosen, k, v, batch.bias, scores)
+        outs.append(out.reshape(-1, size))
+        masses.append(mass.flatten())
+    before, after = torch.cat(masses).index_select(0, plan.sources).chunk(2)
+    share = (after - before).add_(plan.lean).sigmoid_().to(q.dtype).view(-1, 1)
+    prompt, completion = torch.cat(outs).index_select(0, plan.sources).chunk(2)
+    return prompt.lerp_(completion, share).view(q.shape)
 
 
 @triton.jit(do_not_specialize=["first_piece", "pieces"])

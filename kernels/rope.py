@@ -39,10 +39,10 @@ def rope_torch(
     if norm is not None:
         weight = torch.cat([norm[0].expand(heads, -1), norm[1].expand(kv_heads, -1)])
         qk = F.rms_norm(qk, qk.shape[-1:], eps=eps) * weight
-    cos, sin = turns[:, None].chunk(2, dim=-1)
-    low, high = qk.chunk(2, dim=-1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-    q, k = qk.split([heads, kv_heads], dim=1)
+    cos, sin = turns.view(len(turns), 1, 2, -1).chunk(2, dim=2)
+    halves = qk.unflatten(2, (2, -1))
+    qk = torch.addcmul(halves * cos, halves.flip(2), torch.cat([-sin, sin], dim=2)).flatten(2)
+    q, k = qk.to(qkv.dtype).split([heads, kv_heads], dim=1)
     kv = torch.cat([k, v], dim=1)
     if cache is None:
         return q, kv

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ngu.kernels.dispatch import by_device
-from ngu.kernels.softmax import logsumexp_torch, to_logits, to_logits_torch
+from ngu.kernels.softmax import exponentiate_, to_logits, to_logits_torch
 
 BLOCK = 256
 BLOCKS_PER_PROGRAM = 16
@@ -39,7 +39,7 @@ def sample_torch(
     if ragged := -raw.shape[1] % width:
         logits = F.pad(logits, (0, ragged), value=-torch.inf)
     logits = logits.unflatten(1, (-1, width))  # [B, blocks, width]
-    masses = logsumexp_torch(logits)[..., 0].contiguous()
+    masses = exponentiate_(logits.clone())[0][..., 0].contiguous()
 
     # numpy, because torch has no unsigned 64-bit arithmetic
     candidates = np.r_[:width, BLOCK : BLOCK + masses.shape[1]].astype(np.uint64)

@@ -16,12 +16,15 @@ def to_logits_torch(raw: Tensor, scale: float, cap: float | None) -> Tensor:
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
-def logsumexp_torch(logits: Tensor) -> Tensor:
-    """Over the last dimension, which it keeps. torch's is ten times slower on transposed logits."""
+def exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrite logits with a multiple of their softmax. Returns the log-sum-exp and that multiple.
+
+    Over the last dimension, which it keeps. torch's own are ten times slower on transposed logits.
+    """
     top = torch.amax(logits, -1, keepdim=True, out=torch.empty_like(logits[..., :1]))
     top.clamp_(min=-1e30)  # finite, if all are masked
-    mass = torch.sum((logits - top).exp_(), -1, keepdim=True, out=torch.empty_like(top))
-    return top + mass.log()
+    mass = torch.sum(logits.sub_(top).exp_(), -1, keepdim=True, out=torch.empty_like(top))
+    return top + mass.log(), mass
 
 
 @triton.jit

@@ -8,14 +8,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ngu.kernels.dispatch import by_device, lean
+from ngu.kernels.dispatch import by_device
 
 BLOCK = 1024
 
 
-def swiglu_torch(gate_up: Tensor) -> Tensor:
+def swiglu_torch(gate_up: Tensor, grad: Tensor | None = None) -> Tensor:
+    """The result, or given its gradient, that of `gate_up`."""
     gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    if grad is None:
+        return F.silu(gate).mul_(up)
+    gate_up_grad = torch.empty_like(gate_up)
+    gate_grad, up_grad = gate_up_grad.chunk(2, dim=-1)
+    torch.ops.aten.silu_backward(torch.mul(grad, up, out=gate_grad), gate, grad_input=gate_grad)
+    torch.mul(F.silu(gate), grad, out=up_grad)
+    return gate_up_grad
 
 
 @triton.jit
@@ -42,29 +49,27 @@ def _swiglu(
         tl.store(gate_up_grad + at + WIDTH, grad * gate * sigmoid, inside)
 
 
-def _launch(gate_up: Tensor, out: Tensor, gate_up_grad: Tensor | None) -> None:
-    tokens, width = out.shape
+def swiglu_triton(gate_up: Tensor, grad: Tensor | None = None) -> Tensor:
+    gate_up, tokens, width = gate_up.contiguous(), len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width) if grad is None else grad.contiguous()
+    gate_up_grad = None if grad is None else torch.empty_like(gate_up)
     _swiglu[tokens, triton.cdiv(width, BLOCK)](gate_up, out, gate_up_grad, width, BLOCK)
+    return out if gate_up_grad is None else gate_up_grad
+
+
+_either_way = by_device(swiglu_triton, swiglu_torch)
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
-        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-        _launch(gate_up, out, None)
-        return out
+        return _either_way(gate_up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (gate_up,) = ctx.saved_tensors
-        gate_up_grad = torch.empty_like(gate_up)
-        _launch(gate_up, grad.contiguous(), gate_up_grad)
-        return gate_up_grad
+        return _either_way(ctx.saved_tensors[0], grad)
 
 
-def swiglu_triton(gate_up: Tensor) -> Tensor:
-    return _SwiGLU.apply(gate_up.contiguous())
-
-
-swiglu = by_device(swiglu_triton, lean(swiglu_torch))
+def swiglu(gate_up: Tensor) -> Tensor:
+    return _SwiGLU.apply(gate_up) if gate_up.requires_grad else _either_way(gate_up)

@@ -21,7 +21,8 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def choose(config: Config) -> tuple[torch.device, torch.dtype]:
     """The device and dtype of a run. Sets that device's allocator up for training."""
     # Micro-batches vary in size, which would fragment fixed segments.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # its newer name, which the older one overrides
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if config.device == "cuda" and not torch.cuda.is_available():
         raise NguError(f"--device cuda: torch {torch.__version__} finds no GPU")
     if config.device != "cpu" and torch.cuda.is_available():

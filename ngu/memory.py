@@ -23,16 +23,15 @@ class Wishes:
     """Sizes past which a device gains no speed."""
 
     micro_batch: int
-    whole_group: int  # it grows to this to hold a group, which saves repeating the prompt
     least_micro_batch: int  # below this, recomputing activations is the smaller loss
     head_chunk: int
     reserve_bytes: int  # for CUDA graphs and library workspaces
 
 
 WISHES = {
-    "cpu": Wishes(384, 768, 128, 128, GIB // 4),
-    "toy": Wishes(4096, 4096, 128, 2048, GIB // 4),  # a very small model on a CPU
-    "cuda": Wishes(32768, 32768, 1024, 8192, GIB),
+    "cpu": Wishes(512, 128, 256, GIB // 4),
+    "toy": Wishes(4096, 128, 2048, GIB // 4),  # a very small model on a CPU
+    "cuda": Wishes(32768, 1024, 8192, GIB),
 }
 
 
@@ -66,8 +65,6 @@ def plan_memory(
     for_logits = min(free // 8, free - longest * costs.recomputed)
     head_chunk = max(min(wishes.head_chunk, for_logits // costs.logits), 64)
     free -= head_chunk * costs.logits
-    group = min(config.samples_per_round * longest, wishes.whole_group)
-    wished = max(wishes.micro_batch, group)
     least = min(wishes.least_micro_batch * costs.activations, free // 2)
     least = max(least, longest * costs.recomputed)
     if least > free:
@@ -77,7 +74,7 @@ def plan_memory(
         )
 
     # The learner gains little past a few thousand tokens, so it gets a quarter if space is short.
-    wanted = (config.micro_batch_tokens or wished) * costs.activations
+    wanted = (config.micro_batch_tokens or wishes.micro_batch) * costs.activations
     affordable = (free - max(least, min(wanted, free // 4))) // costs.cached
     cache_tokens = (config.cache_tokens or min(cache, affordable)) if rows else 0
     borrowable = min(cache, costs.gradient // costs.cached)
@@ -91,8 +88,9 @@ def plan_memory(
 
     plain = free // costs.activations
     fits = plain if plain >= wishes.least_micro_batch else free // costs.recomputed
-    micro_batch = config.micro_batch_tokens or min(wished, fits)
-    return Plan(Budget(micro_batch, plain, head_chunk), cache_tokens, in_gradient)
+    micro_batch = config.micro_batch_tokens or min(wishes.micro_batch, fits)
+    whole_group = config.micro_batch_tokens or fits
+    return Plan(Budget(micro_batch, plain, head_chunk, whole_group), cache_tokens, in_gradient)
 
 
 def measure_costs(model: Model, gradient: Tensor) -> Costs:
@@ -115,6 +113,6 @@ def measure_costs(model: Model, gradient: Tensor) -> Costs:
         cached=model.shape.cached_per_token * head.element_size(),
         activations=activations,
         recomputed=int(SLACK * (inputs + 2 * layer)) if model.blocks else activations,
-        logits=head[:, 0].nbytes if head.is_cuda else 12 * len(head),  # the twin makes fp32 copies
+        logits=head[:, 0].nbytes if head.is_cuda else 8 * len(head),  # the twin makes an fp32 copy
         gradient=gradient.nbytes,
     )

@@ -40,6 +40,7 @@ class Budget:
     micro_batch: int
     without_recompute: int  # a larger micro-batch recomputes its activations
     head_chunk: int
+    whole_group: int = 0  # a micro-batch may grow to this, to save repeating a long prompt
 
 
 class Learner:
@@ -72,7 +73,7 @@ class Learner:
 
     def backward(self, groups: Sequence[PromptGroup]) -> dict[str, Tensor]:
         """Leave the batch's gradient in `weights.gradient`. The host never waits for the device."""
-        batches = deal(groups, self.budget.micro_batch, self.weights.ranks)
+        batches = deal(groups, self.budget.micro_batch, self.weights.ranks, self.budget.whole_group)
         rows = [row for batch in batches for row in batch.rows]
         targets = self._upload(chain.from_iterable(row.sample.tokens for row in rows), np.int64)
         sampler_logp = self._upload(chain.from_iterable(r.sample.logps for r in rows), np.float32)
@@ -129,15 +130,11 @@ class Learner:
             torch.autograd.backward([hidden, *loose], [states, *loose.values()])
         return logp, sum(tree.added[: len(batch.rows)])
 
-    @torch.no_grad()
     def _reference_logp(self, tree: Tree, at: Tensor, targets: Tensor) -> Tensor:
         model = self.reference
         assert model is not None
-        is_policy = model is self.weights.whole
-        with model.original.disable_adapter() if is_policy else contextlib.nullcontext():
-            hidden = model(tree.tokens, tree.positions, tree)[at]
-        head = model.head.at(self.config.temperature)
-        return head_loss(hidden, head, targets, self.budget.head_chunk)
+        with model.without_adapter() if model is self.weights.whole else contextlib.nullcontext():
+            return _logps(model, tree, at, targets, self.config.temperature, self.budget.head_chunk)
 
     def _advantages(self, items: Sequence[PromptGroup], rows: list[Row]) -> Tensor:
         groups = [item.group for item in items]
@@ -161,16 +158,21 @@ class Learner:
 
 
 @torch.no_grad()
+def _logps(
+    model: Model, tree: Tree, at: Tensor, targets: Tensor, temperature: float, head_chunk: int
+) -> Tensor:
+    hidden = model(tree.tokens, tree.positions, tree)[at]
+    return head_loss(hidden, model.head.at(temperature), targets, head_chunk)
+
+
 def logp_gap(model: Model, round_: Round, temperature: float) -> float:
     """How far a sampler's log-probs are from the model's, on average."""
-    head, samples = model.head.at(temperature), round_.samples
-    with torch.cuda.device_of(head.weight):
-        device = head.weight.device
-        tree = Tree([np.array(round_.prompt + s.tokens[:-1]) for s in samples], device)
+    head, samples = model.head.weight, round_.samples
+    with torch.cuda.device_of(head):
+        tree = Tree([np.array(round_.prompt + s.tokens[:-1]) for s in samples], head.device)
         at = np.concatenate([path[len(round_.prompt) - 1 :] for path in tree.paths])
-        hidden = model(tree.tokens, tree.positions, tree)[upload(at, device)]
-        targets = upload(np.concatenate([sample.tokens for sample in samples]), device)
-        ours = head_loss(hidden, head, targets, 64).cpu().numpy()
+        targets = upload(np.concatenate([sample.tokens for sample in samples]), head.device)
+        ours = _logps(model, tree, upload(at, head.device), targets, temperature, 64).cpu().numpy()
     return float(np.abs(ours - np.concatenate([sample.logps for sample in samples])).mean())
 
 

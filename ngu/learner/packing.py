@@ -15,6 +15,9 @@ from ngu.rollout import Sample
 # Attention keeps a copy of each sequence's keys and values, shared or not. For each token that
 # takes at most this share of the memory that a computed token takes.
 COPY_COST = 0.1
+# Each piece of a split group computes the prompt again, so a micro-batch may grow to this many
+# times the prompt's length to hold more of one.
+PROMPTS_PER_PIECE = 8
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,11 @@ class MicroBatch:
     cost: float  # in computed tokens
 
 
-def pack(groups: Sequence[PromptGroup], budget: int) -> list[MicroBatch]:
-    """Sort rows so that shared prefixes are adjacent, and split a group only if it is too large."""
+def pack(groups: Sequence[PromptGroup], budget: int, most: int = 0) -> list[MicroBatch]:
+    """Sort rows so that shared prefixes are adjacent, and split a group only if it is too large.
+
+    A group with a long prompt may pass `budget`, up to `most`.
+    """
     runs, place = [], 0
     for item in groups:
         prompt = np.array(item.prompt, np.int64)
@@ -46,11 +52,13 @@ def pack(groups: Sequence[PromptGroup], budget: int) -> list[MicroBatch]:
     for rows in sorted(runs, key=lambda run: _order(run[0])):
         last = batches[-1].rows[-1] if batches[-1].rows else None
         costs = _costs(last, rows)
-        if last and sum(costs) <= budget < batches[-1].cost + sum(costs):
+        prompt_tokens = len(rows[0].inputs) + 1 - len(rows[0].sample.tokens)
+        room = max(budget, min(PROMPTS_PER_PIECE * prompt_tokens, most))
+        if last and sum(costs) <= room and batches[-1].cost + sum(costs) > budget:
             batches.append(MicroBatch([], 0))
             costs[0] = _cost(None, rows[0])
         for row, cost in zip(rows, costs, strict=True):
-            if batches[-1].rows and batches[-1].cost + cost > budget:
+            if batches[-1].rows and batches[-1].cost + cost > room:
                 batches.append(MicroBatch([], 0))
                 cost = _cost(None, row)
             batches[-1].rows.append(row)
@@ -58,13 +66,13 @@ def pack(groups: Sequence[PromptGroup], budget: int) -> list[MicroBatch]:
     return batches
 
 
-def deal(groups: Sequence[PromptGroup], budget: int, ranks: int) -> list[MicroBatch]:
+def deal(groups: Sequence[PromptGroup], budget: int, ranks: int, most: int = 0) -> list[MicroBatch]:
     """Micro-batches for ranks that work in step: as many for each, and all of about one cost.
 
     Some are empty if there are too few rows.
     """
     if ranks == 1:
-        return pack(groups, budget)
+        return pack(groups, budget, most)
     rows = pack(groups, sys.maxsize)[0].rows
     costs = np.array(_costs(None, rows))
     middles = (costs.cumsum() - costs / 2) / costs.sum()

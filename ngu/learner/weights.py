@@ -93,7 +93,8 @@ class Weights:
 
 
 def trained(model: Model) -> dict[str, Tensor]:
-    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+    names = model.stored_names
+    return {names.get(name, name): p for name, p in model.named_parameters() if p.requires_grad}
 
 
 def _collect(parameter: Tensor) -> None:

@@ -3,7 +3,8 @@
 T tokens, H hidden, Q query heads, K key-value heads, D head size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -43,11 +44,21 @@ class Model(nn.Module):
     shape: Shape
     blocks: Sequence[nn.Module]  # the units of activation recomputation
     original: Any  # the transformers or peft model, which shares its weights and saves them
+    stored_names: Mapping[str, str] = {}  # of parameters, where a checkpoint's differ
 
     @property
     def head(self) -> Head:
         """As it is now: under FSDP its weight is whole only during a forward and backward pass."""
         raise NotImplementedError
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        """Run as the base model that LoRA started from."""
+        return self.original.disable_adapter()
+
+
+def without_peft(original: Any) -> Any:
+    """The transformers model inside, whose layers keep their adapters."""
+    return original.get_base_model() if hasattr(original, "peft_config") else original
 
 
 def point_at(parameter: Tensor, data: Tensor) -> None:

@@ -1,18 +1,19 @@
 """The fast path: Llama, Mistral, Qwen2 and Qwen3, with merged projections and fused kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ngu.kernels.loss import Head
-from ngu.kernels.matmul import accumulate, project
 from ngu.kernels.norm import add_norm
 from ngu.kernels.paged_attention import AttentionRule
 from ngu.kernels.rope import rope
 from ngu.kernels.swiglu import swiglu
-from ngu.model.base import Attention, Model, gradient_of, point_at
+from ngu.model.base import Attention, Model, without_peft
+from ngu.model.linear import Linear, embed, merge
 
 
 class FusedModel(Model):
@@ -26,25 +27,39 @@ class FusedModel(Model):
     def __init__(self, original: Any) -> None:
         super().__init__()
         vars(self)["original"] = original  # not a submodule: its parameters are views of ours
-        body, config = original.model, original.config
-        tied = original.lm_head.weight is body.embed_tokens.weight
-        self.embedding = _merge(body.embed_tokens.weight)
+        plain = without_peft(original)
+        body, config = plain.model, plain.config
+        tied = plain.lm_head.weight is body.embed_tokens.weight
+        self.embedding = merge(body.embed_tokens.weight)
         self.layers = nn.ModuleList(Layer(layer, config) for layer in body.layers)
-        self.norm = _merge(body.norm.weight)
-        self.output = self.embedding if tied else _merge(original.lm_head.weight)
+        self.norm = merge(body.norm.weight)
+        self.output = self.embedding if tied else merge(plain.lm_head.weight)
         self.blocks = list(self.layers)
         self.eps: float = config.rms_norm_eps
         self.frequencies: Tensor = body.rotary_emb.inv_freq.float()
         self.rope_gain: float = body.rotary_emb.attention_scaling
+        # Adapters are not merged, so their optimiser state has the same names on either path.
+        theirs = {p: name for name, p in original.named_parameters("original")}
+        self.stored_names = {name: theirs[p] for name, p in self.named_parameters() if p in theirs}
 
     @property
     def head(self) -> Head:
         return Head(self.output)
 
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        linears = [module for module in self.modules() if isinstance(module, Linear)]
+        try:
+            for linear in linears:
+                linear.adapting = False
+            yield
+        finally:
+            for linear in linears:
+                linear.adapting = True
+
     def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         angles = positions[:, None] * self.frequencies
         turns = torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope_gain
-        embed = _Embed.apply if _adds_up(self.embedding) else F.embedding
         x, residual = embed(tokens, self.embedding), None
         for layer in self.layers:
             x, residual = layer(x, residual, turns, attention)
@@ -55,11 +70,11 @@ class Layer(nn.Module):
     def __init__(self, original: Any, config: Any) -> None:
         super().__init__()
         a, mlp = original.self_attn, original.mlp
-        self.attention_norm = _merge(original.input_layernorm.weight)
+        self.attention_norm = merge(original.input_layernorm.weight)
         self.qkv = Linear(a.q_proj, a.k_proj, a.v_proj)
-        self.qk_norm = _merge(a.q_norm.weight, a.k_norm.weight) if hasattr(a, "q_norm") else None
+        self.qk_norm = merge(a.q_norm.weight, a.k_norm.weight) if hasattr(a, "q_norm") else None
         self.out = Linear(a.o_proj)
-        self.mlp_norm = _merge(original.post_attention_layernorm.weight)
+        self.mlp_norm = merge(original.post_attention_layernorm.weight)
         self.gate_up = Linear(mlp.gate_proj, mlp.up_proj)
         self.down = Linear(mlp.down_proj)
         windowed = config if config.model_type == "mistral" else a
@@ -78,61 +93,3 @@ class Layer(nn.Module):
         x = self.out(attention(q, kv, self.scores).flatten(1))
         x, residual = add_norm(x, residual, self.mlp_norm, self.eps)
         return self.down(swiglu(self.gate_up(x))), residual
-
-
-class Linear(nn.Module):
-    """One or more linear layers that read the same input, as one product."""
-
-    def __init__(self, *parts: nn.Linear) -> None:
-        super().__init__()
-        self.weight = _merge(*(part.weight for part in parts))
-        self.bias = None if parts[0].bias is None else _merge(*(part.bias for part in parts))
-
-    def forward(self, x: Tensor) -> Tensor:
-        op = _Project.apply if _adds_up(self.weight) else project
-        return op(x, self.weight, self.bias)
-
-
-def _merge(*parts: Tensor) -> nn.Parameter:
-    """Join parameters along their rows, and make each a view of the result."""
-    merged = nn.Parameter(torch.cat([part.data for part in parts]))
-    vars(merged)["parts"] = parts
-    point_at(merged, merged.data)
-    return merged
-
-
-def _adds_up(weight: Tensor) -> bool:
-    """Whether to add its gradient straight to an fp32 total, as the two functions below do.
-
-    Autograd would first write it out in full, once for each micro-batch. FSDP needs just that.
-    """
-    return torch.is_grad_enabled() and gradient_of(weight) is not None
-
-
-class _Project(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.weight = weight
-        return project(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        total = gradient_of(ctx.weight)
-        assert total is not None
-        accumulate(total, grad.T, *ctx.saved_tensors)
-        return project(grad, ctx.weight.T), None, grad.sum(0) if ctx.needs_input_grad[2] else None
-
-
-class _Embed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
-        ctx.tokens, ctx.weight = tokens, weight
-        return F.embedding(tokens, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        total = gradient_of(ctx.weight)
-        assert total is not None
-        total.index_add_(0, ctx.tokens, grad.to(total.dtype))
-        return None, None

@@ -7,6 +7,7 @@ describes instead of listing. Model code that computes with it fails, and so the
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ngu.kernels.loss import Head
+from ngu.kernels.matmul import project
 from ngu.kernels.paged_attention import AttentionRule
 from ngu.kernels.softmax import to_logits_torch
-from ngu.model.base import Attention, Model
+from ngu.model.base import Attention, Model, without_peft
 
 OWN_ATTENTION = "its layers have an attention or a mask of their own (as for ALiBi), or none"
 
@@ -40,7 +42,7 @@ class GeneralModel(Model):
     def __init__(self, original: Any) -> None:
         super().__init__()
         self.original = original
-        plain = original.get_base_model() if hasattr(original, "peft_config") else original
+        plain = without_peft(original)
         self.blocks = [m for m in plain.modules() if isinstance(m, GradientCheckpointingLayer)]
         self.scale, self.cap = _measure_head(plain)
         AttentionInterface.register("ngu", _attend)
@@ -50,6 +52,9 @@ class GeneralModel(Model):
         if plain.config.get_text_config()._attn_implementation != "ngu":
             raise TypeError(OWN_ATTENTION)
         vars(self)["plain"] = plain  # not a submodule: `original` holds its parameters
+        for layer in plain.modules():
+            if type(layer) is nn.Linear and layer.weight.is_cpu:
+                vars(layer)["forward"] = MethodType(_linear, layer)
 
     @property
     def head(self) -> Head:
@@ -77,6 +82,14 @@ class GeneralModel(Model):
         finally:
             _attention.reset(previous)
         return hidden[0].to(self.head.weight.dtype)  # some models keep their residual in fp32
+
+
+def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    """The sampler's products have few rows, for which `project` is up to twice as fast."""
+    if torch.is_grad_enabled() or not input.numel():
+        return F.linear(input, layer.weight, layer.bias)
+    out = project(input.reshape(-1, input.shape[-1]), layer.weight, layer.bias)
+    return out.contiguous().view(*input.shape[:-1], -1)
 
 
 @torch.no_grad()

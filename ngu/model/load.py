@@ -123,7 +123,7 @@ def load_copy(config: Config, dtype: torch.dtype, device: torch.device, longest:
 def adopt(original: Any, longest: int) -> Model:
     """Wrap a transformers or peft model, for sequences of up to `longest` tokens."""
     original.eval()  # no dropout, and no jitter in routers
-    fast = FusedModel.fits(original.config) and not hasattr(original, "peft_config")
+    fast = FusedModel.fits(original.config)
     try:
         return _checked(FusedModel if fast else GeneralModel, original, longest)
     except torch.OutOfMemoryError:

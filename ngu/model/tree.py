@@ -15,9 +15,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ngu.hardware import upload
-from ngu.kernels.dispatch import lean
 from ngu.kernels.paged_attention import AttentionRule
 from ngu.kernels.softmax import to_logits_torch
 
@@ -92,7 +92,8 @@ class Tree:
             self._masks[scores.window] = self._blocks(scores.window, q.dtype)
         blocks, outs = self._masks[scores.window], []
         # Where no fused kernel applies, each block's scores would be kept for the way back.
-        attend = lean(_attend) if q.is_cuda or scores.cap else _attend
+        lean = partial(checkpoint, _attend, use_reentrant=False, preserve_rng_state=False)
+        attend = lean if q.requires_grad and (q.is_cuda or scores.cap) else _attend
         gathered = _Gather.apply(kv, torch.cat([keys for keys, _ in blocks]))
         for queries, block, (_, bias) in zip(
             q.split([len(bias) for _, bias in blocks]),
@@ -100,10 +101,9 @@ class Tree:
             blocks,
             strict=True,
         ):
-            k, v = block.transpose(0, 1)[None].chunk(2, dim=1)
-            outs.append(
-                attend(queries.transpose(0, 1)[None], k, v, bias, scores)[0].transpose(0, 1)
-            )
+            k, v = block.transpose(0, 1)[:, None].chunk(2)  # [K, 1, keys, D]
+            grouped = queries.unflatten(1, (len(k), -1)).movedim(0, 2)  # [K, G, rows, D]
+            outs.append(attend(grouped, k, v, bias, scores).movedim(2, 0).flatten(1, 2))
         return torch.cat(outs)
 
     def _blocks(self, window: int | None, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
@@ -161,10 +161,10 @@ def _varlen_kernel() -> Callable[..., Tensor]:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scores: AttentionRule) -> Tensor:
     if scores.cap is None:
-        return F.scaled_dot_product_attention(q, k, v, bias, scale=scores.scale, enable_gqa=True)
-    dots = q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT
-    weights = (to_logits_torch(dots, scores.scale, scores.cap) + bias).softmax(-1)
-    return (weights.to(v.dtype) @ v[:, :, None]).flatten(1, 2)
+        # Not `enable_gqa`: going backward, that shares only the KV heads out among the threads.
+        k, v = (each.expand(-1, q.shape[1], -1, -1) for each in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scores.scale)
+    return (to_logits_torch(q @ k.mT, scores.scale, scores.cap) + bias).softmax(-1).to(v.dtype) @ v
 
 
 class _Gather(torch.autograd.Function):

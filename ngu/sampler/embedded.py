@@ -24,13 +24,14 @@ class Pace:
     ahead: bool  # queue a turn before reading the one before, so that the device never idles
     page_size: int
     prefill_rows: int
+    tile_lines: int = 64  # queries that attention takes through a set of keys together
 
     @classmethod
     def of(cls, device: torch.device, new_tokens: int, is_toy: bool = False) -> "Pace":
         if is_toy:  # planning a turn costs more than a wasted step
             return cls(min(new_tokens, 8), ahead=False, page_size=8, prefill_rows=2048)
         if device.type == "cpu":
-            return cls(steps=1, ahead=False, page_size=4, prefill_rows=512)
+            return cls(steps=1, ahead=False, page_size=4, prefill_rows=512, tile_lines=384)
         # A finished row runs on for up to two turns, so short completions get short turns.
         steps = min(max(new_tokens // 32, 2), 8)
         return cls(steps, ahead=True, page_size=16, prefill_rows=2048)
@@ -66,7 +67,7 @@ class EmbeddedSampler:
             )
         cache = memory[: pages.count * size * shape.cached_per_token]
         cache = cache.view(shape.layers, 2 * shape.kv_heads, -1, shape.head_size)
-        wide = tile_rows(shape.heads // shape.kv_heads)
+        wide = tile_rows(shape.heads // shape.kv_heads, pace.tile_lines)
         geometry = Geometry(size, wide, limits.context, bucketed=pace.ahead)
         rows = max(limits.rows, pace.prefill_rows)
         self.runner = Runner(model, cache, geometry, temperature, rows, longest)

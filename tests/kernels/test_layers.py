@@ -65,6 +65,16 @@ def test_rope(kernels, dtype, heads, kv_heads, size, has_norm):
     assert_near(cache, torch.zeros_like(cache).double().index_copy(0, slots, kv), dtype)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("outputs", [24, 1030])
+@torch.no_grad()
+def test_project_at_any_number_of_rows(device, dtype, outputs, transposed):
+    weight = torch.randn(outputs, 40).to(device, dtype)
+    for rows in range(1, 52):
+        x = (torch.randn(40, rows).T if transposed else torch.randn(rows, 40)).to(device, dtype)
+        assert_near(project(x, weight), x.double() @ weight.double().T, dtype)
+
+
 @pytest.mark.parametrize("rows", [1, 300])
 def test_products(device, dtype, rows):
     x, weight = torch.randn(rows, 40).to(device, dtype), torch.randn(24, 40).to(device, dtype)

@@ -42,6 +42,16 @@ def test_a_group_that_fits_is_never_cut():
     assert [len(batch.rows) for batch in pack(items, 55)] == [3, 3, 3]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "most", "sizes"),
+    [(100, 10_000, [4, 4]), (100, 145, [2, 2, 2, 2]), (100, 0, [1] * 8), (2, 10_000, [2] * 4)],
+)
+def test_a_micro_batch_grows_rather_than_repeat_a_long_prompt(prompt, most, sizes):
+    completions = [[token] * 10 for token in range(4)]
+    items = [group([first] * prompt, completions, [0] * 4) for first in range(2)]
+    assert [len(batch.rows) for batch in pack(items, 25, most)] == sizes
+
+
 @pytest.mark.parametrize("window", [None, 3])
 def test_varlen_layout_means_what_the_mask_means(window, monkeypatch):
     """With flash attention's documented behaviour spelt out in its place."""

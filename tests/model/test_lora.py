@@ -11,9 +11,13 @@ from transformers import AutoModelForCausalLM
 
 from ngu.config import Config
 from ngu.errors import NguError
+from ngu.learner.learner import Learner
+from ngu.learner.weights import Weights
+from ngu.model.fused import FusedModel
 from ngu.model.load import load_policy
 from ngu.train import train
 from tests import tiny
+from tests.learner.test_learner import ROOMY, random_groups
 from tests.model.test_architectures import CPU, draw
 from tests.model.test_saving import gap_to, trained
 
@@ -83,6 +87,30 @@ def test_pitfall_27_the_sampler_follows_the_adapter_on_an_unworn_base(tmp_path, 
     torch.testing.assert_close(frozen, start, atol=0, rtol=0)
     assert gap_to(base, groups) > 0.2
     assert gap_to(peft.PeftModel.from_pretrained(base, checkpoint).cpu(), groups) < tolerance
+
+
+@pytest.mark.parametrize("targets", [(), ("k_proj", "1.mlp.up_proj")])
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_the_fused_path_has_pefts_gradients_under_the_same_names(
+    tmp_path, monkeypatch, kind, targets
+):
+    """Checkpoints hold the optimiser's state by these names, whichever path wrote them."""
+    folder = tiny.save(tmp_path, kind)
+    config = Config(model=folder, lora_rank=2, lora_alpha=5, lora_targets=targets, kl=0.5)
+
+    def gradients(path):
+        model = load_policy(config, None, torch.float32, CPU, 32)
+        assert model.path == path
+        weights = Weights(model, torch.float32, config.lr)
+        torch.manual_seed(0)
+        for _, master in sorted(weights.masters.items()):
+            master.normal_(std=0.1)
+        assert Learner(config, model, weights, model, ROOMY).backward(random_groups())["kl"] > 0
+        return {name: master.grad for name, master in weights.masters.items()}
+
+    fused = gradients("fused")
+    monkeypatch.setattr(FusedModel, "fits", lambda config: False)
+    torch.testing.assert_close(fused, gradients("general"), atol=1e-5, rtol=1e-4)
 
 
 def adapt(folder, *targets, checkpoint=None):
