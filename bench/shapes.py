@@ -12,6 +12,10 @@ FIELDS = (
 SHAPES = {
     "tiny": ("qwen3", 64, 128, 2, 4, 2, 16, 512),
     "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49_152),
+    # A quarter of SmolLM2-135M's depth and vocabulary, so that two cores can time long jobs.
+    "quarter": ("llama", 576, 1536, 8, 9, 3, 64, 12_288),
+    "quarter-152k": ("llama", 576, 1536, 8, 9, 3, 64, 151_936),
+    "quarter-general": ("granite", 576, 1536, 8, 9, 3, 64, 12_288),
     "Qwen2.5-0.5B": ("qwen2", 896, 4864, 24, 14, 2, 64, 151_936),
     "Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151_936),
     "Qwen3-4B": ("qwen3", 2560, 9728, 36, 32, 8, 128, 151_936),

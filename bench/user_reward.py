@@ -7,7 +7,7 @@ import tempfile
 from itertools import pairwise
 
 from bench import timing
-from bench.versus_trl import WORKLOADS, rows_of
+from bench.workloads import WORKLOADS, rows_of
 from ngu import Config
 from ngu.train import train
 from tests.scripted import lines

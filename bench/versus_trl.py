@@ -1,31 +1,30 @@
 """The whole loop beside TRL's GRPOTrainer, in sampled tokens per second.
 
-    python -m bench.versus_trl --questions gsm8k_train.jsonl          # the three CPU workloads
+    python -m bench.versus_trl --questions gsm8k_train.jsonl          # every CPU workload
     python -m bench.versus_trl --workloads h100                       # random weights, no network
 
-Both sides get the same model, prompts, reward and token limit, with K = 4, p = 0 and no refill.
-Each run is a process of its own, the sides alternate, and the first step of each is not counted.
+Both sides get the same model, prompts, reward and token limit, with p = 0 and no refill. Each run
+is a process of its own, the sides alternate, and warm-up steps are not counted.
 """
 
 import argparse
 import contextlib
 import json
 import os
-import random
 import resource
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLES = 4
+from bench import workloads
+from bench.workloads import ON_A_CPU, SMOLLM, WORKLOADS, Workload, rows_of, save_random_model
+
 # glibc keeps freed memory for TRL, as ngu arranges for itself.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 # How TRL generates. On a GPU each is tried, and the fastest counts.
@@ -36,62 +35,6 @@ GENERATORS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Workload:
-    model: str  # a hub id, or a shape for random weights
-    data: str
-    prompts: int
-    new_tokens: int
-    random_reward: bool
-    trl_micro_batch: int
-    steps: int  # timed ones for ngu; TRL's are slower and all alike, so it takes `trl_steps`
-    trl_steps: int
-
-
-WORKLOADS = {
-    "sums": Workload(SMOLLM, "sums", 16, 24, False, 8, 8, 2),
-    "gsm8k": Workload(SMOLLM, "questions", 8, 128, False, 4, 3, 1),
-    "gsm8k-random": Workload(SMOLLM, "questions", 8, 128, True, 4, 2, 1),
-    "h100": Workload("Qwen2.5-0.5B", "words", 64, 512, True, 32, 4, 1),
-    "h100-default-batch": Workload("Qwen2.5-0.5B", "words", 16, 512, True, 32, 4, 1),
-    "tiny": Workload("tiny", "words", 2, 4, True, 4, 1, 1),
-}
-
-
-def random_reward(completions: list, **_: Any) -> list[float]:
-    return [random.random() for _ in completions]
-
-
-def rows_of(workload: Workload, questions: Path | None) -> list[dict[str, Any]]:
-    rng = random.Random(0)
-    if workload.data == "words":
-        texts = [" ".join(f"w{rng.randrange(1, 500)}" for _ in range(100)) for _ in range(1024)]
-        return [{"prompt": text, "answer": "0"} for text in texts]
-    if workload.data == "sums":
-        terms = [[rng.randrange(10 ** rng.randint(1, 3)) for _ in "ab"] for _ in range(1024)]
-        pairs = [(f"What is {a} + {b}?", str(a + b)) for a, b in terms]
-    else:
-        assert questions is not None
-        pairs = [(r["question"], r["answer"]) for r in map(json.loads, questions.open())][:1024]
-    return [{"prompt": [{"role": "user", "content": q}], "answer": a} for q, a in pairs]
-
-
-def save_random_model(shape: str, folder: Path) -> None:
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    from bench.shapes import random_model
-
-    model = random_model(shape, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    model.save_pretrained(folder)
-    core = Tokenizer(models.WordLevel({f"w{i}": i for i in range(model.config.vocab_size)}, "w0"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0", pad_token="w0").save_pretrained(
-        folder
-    )
-
-
 def run_ngu(workload: Workload, model: str, rows: list, reward: Any, out: Path, seed: int) -> dict:
     from ngu import Config
     from ngu.train import train
@@ -100,11 +43,13 @@ def run_ngu(workload: Workload, model: str, rows: list, reward: Any, out: Path, 
         model=model,
         out=str(out),
         prompts_per_batch=workload.prompts,
-        samples_per_round=SAMPLES,
+        samples_per_round=workload.samples,
         retry_prob=0,
         refill=False,
         max_new_tokens=workload.new_tokens,
-        steps=1 + workload.steps,
+        steps=workload.warm_up_steps + workload.steps,
+        lora_rank=workload.lora_rank,
+        kl=workload.kl,
         eval_every=0,
         seed=seed,
     )
@@ -119,14 +64,28 @@ def run_ngu(workload: Workload, model: str, rows: list, reward: Any, out: Path, 
 
     threading.Thread(target=watch, daemon=True).start()
     train(config, rows, reward)
-    first, *_, last = map(json.loads, (out / "metrics.jsonl").open())
-    tokens, trained = (last[key] - first[key] for key in ("sampled_tokens", "trained_tokens"))
+    start = dict.fromkeys(("wall_s", "sampled_tokens", "trained_tokens"), 0)
+    first, *timed = [start, *map(json.loads, (out / "metrics.jsonl").open())][-1 - workload.steps :]
+    seconds, tokens, trained = (timed[-1][key] - first[key] for key in start)
     return {
         "tokens": tokens,
-        "s": last["wall_s"] - first["wall_s"],
+        "s": seconds,
         "trained_share": trained / tokens,
+        "least_flops": least_flops(workload, model, timed, tokens, trained),
         "reward_workers_gb": max(workers) / 1e9,
     }
+
+
+def least_flops(workload: Workload, model: str, steps: list, tokens: int, trained: int) -> int:
+    """Of the products with weights, if no prefix is computed twice. Attention comes on top."""
+    from transformers import AutoConfig
+
+    from bench.shapes import matrix_parameters
+
+    layers, head = matrix_parameters(AutoConfig.from_pretrained(model))
+    learner_pass = 2 * (layers * sum(step["packed_tokens"] for step in steps) + head * trained)
+    passes = 1 + (2 if workload.lora_rank else 3) + bool(workload.kl)  # the first is the sampler's
+    return passes * learner_pass + 2 * (layers + head) * (tokens - trained)
 
 
 def run_trl(
@@ -134,6 +93,7 @@ def run_trl(
 ) -> dict:
     import torch
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -151,13 +111,16 @@ def run_trl(
                 torch.cuda.synchronize()
             marks.append((time.perf_counter(), sampled[0]))
 
+        on_train_begin = on_step_end
+
     config = GRPOConfig(
         output_dir=str(out),
-        num_generations=SAMPLES,
+        num_generations=workload.samples,
         per_device_train_batch_size=workload.trl_micro_batch,
-        gradient_accumulation_steps=workload.prompts * SAMPLES // workload.trl_micro_batch,
+        gradient_accumulation_steps=workload.prompts * workload.samples // workload.trl_micro_batch,
         max_completion_length=workload.new_tokens,
-        max_steps=1 + workload.trl_steps,
+        max_steps=workload.warm_up_steps + workload.trl_steps,
+        beta=workload.kl,
         # Without bf16 instructions, autocast is many times slower than fp32.
         bf16=on_gpu or torch.cpu._is_avx512_bf16_supported(),
         # Pure bf16 weights lose small updates, but they are TRL's fastest setting on a GPU.
@@ -169,9 +132,13 @@ def run_trl(
         seed=seed,
         **GENERATORS[generator],
     )
-    dataset = Dataset.from_list(rows)
-    GRPOTrainer(model, counting_reward, config, dataset, callbacks=[Clock()]).train()
-    return {"tokens": marks[-1][1] - marks[0][1], "s": marks[-1][0] - marks[0][0]}
+    dataset, rank = Dataset.from_list(rows), workload.lora_rank
+    lora = LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM") if rank else None
+    GRPOTrainer(
+        model, counting_reward, config, dataset, callbacks=[Clock()], peft_config=lora
+    ).train()
+    first, last = marks[workload.warm_up_steps], marks[-1]
+    return {"tokens": last[1] - first[1], "s": last[0] - first[0]}
 
 
 def one_side(args: argparse.Namespace) -> None:
@@ -180,13 +147,17 @@ def one_side(args: argparse.Namespace) -> None:
     from ngu.rewards import math_reward
 
     workload = WORKLOADS[args.workloads[0]]
-    reward = random_reward if workload.random_reward else math_reward
+    rewards = {
+        "math": math_reward,
+        "random": workloads.random_reward,
+        "slow": workloads.slow_reward,
+    }
     with tempfile.TemporaryDirectory() as out:
         shared = (
             workload,
             args.model,
             rows_of(workload, args.questions),
-            reward,
+            rewards[workload.reward],
             Path(out),
             args.seed,
         )
@@ -194,6 +165,12 @@ def one_side(args: argparse.Namespace) -> None:
     result["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     if torch.cuda.is_available():
         result["peak_gpu_gb"] = torch.cuda.max_memory_allocated() / 1e9
+    if args.side == "ngu":
+        from bench.timing import ceilings
+        from ngu import Config, hardware
+
+        floor_s = result.pop("least_flops") / ceilings(*hardware.choose(Config()))[0]
+        result["times_floor"] = result["s"] / floor_s
     result["tokens_per_s"] = result["tokens"] / result["s"]
     print("\n" + json.dumps({name: round(value, 3) for name, value in result.items()}))
 
@@ -218,7 +195,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(ON_A_CPU))
     parser.add_argument("--questions", type=Path, help="GSM8K's training set, as JSON Lines")
     parser.add_argument("--generators", nargs="+", choices=GENERATORS, default=["generate"])
     parser.add_argument("--pairs", type=int, default=2)
