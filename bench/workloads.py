@@ -87,10 +87,11 @@ def save_random_model(shape: str, folder: Path) -> None:
 
     from bench.shapes import random_model
 
-    model = random_model(shape, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = random_model(shape, device, eos_token_id=None, bos_token_id=None)
     model.save_pretrained(folder)
     core = Tokenizer(models.WordLevel({f"w{i}": i for i in range(model.config.vocab_size)}, "w0"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0", pad_token="w0").save_pretrained(
-        folder
-    )
+    # The end is a token past the model's vocabulary, so every completion has the full length.
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="w0")
+    tokenizer.save_pretrained(folder)

@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import socket
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ import torch
 from ngu import hardware
 from ngu.config import Config, check_url
 from ngu.errors import NguError
-from ngu.guard import Guarded
+from ngu.guard import Guarded, temporary_folder
 from ngu.network import is_loopback, prepare_collectives
 from ngu.workers.client import Client
 
@@ -98,7 +97,7 @@ def start_workers(config: Config, longest: int) -> Iterator[list[Worker]]:
     ]
     workers = []
     with ExitStack() as stack:
-        sockets = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ngu-")))
+        sockets = stack.enter_context(temporary_folder())
         for number, devices in enumerate(gpus):
             server = Server(
                 [*command, "--tensor-parallel-size", str(len(devices)), *extra],
