@@ -1,4 +1,4 @@
-"""Time and memory of `load_data` up to a million rows: `python bench/data.py`.
+"""Time and memory of `load_data` up to a million rows: `python -m bench.data`.
 
 Each size loads in a fresh process. Memory is the peak over that of the loaded tokenizer.
 """
@@ -7,7 +7,6 @@ import argparse
 import csv
 import json
 import multiprocessing
-import platform
 import resource
 import tempfile
 import time
@@ -18,6 +17,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from bench import timing
 from ngu.config import Config
 from ngu.data import load_data
 
@@ -74,18 +74,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="save the results as JSON")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(Config.model)
-    results = []
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder, context.Pool(1, maxtasksperchild=1) as pool:
         for name in args.files:
             for count in args.rows:
                 pool.apply(write, (Path(folder, name), count))
-                results.append(pool.apply(measure, (Path(folder, name), count, tokenizer)))
+                result = pool.apply(measure, (Path(folder, name), count, tokenizer))
                 line = "{file:16}{rows:>10,} rows{wall_s:7.1f} s{cpu_s:7.1f} s CPU{peak_mb:6.0f} MB"
-                print(line.format(**results[-1]), flush=True)
-    if args.out:
-        record = {"machine": platform.platform(), "python": platform.python_version()}
-        args.out.write_text(json.dumps(record | {"results": results}, indent=1) + "\n")
+                print(line.format(**result), flush=True)
+                if args.out:
+                    timing.save(args.out, f"{name}, {count} rows", result)
 
 
 if __name__ == "__main__":

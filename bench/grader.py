@@ -9,7 +9,6 @@ import argparse
 import itertools
 import json
 import logging
-import platform
 import statistics
 import time
 from collections.abc import Callable
@@ -19,9 +18,9 @@ from typing import Any
 
 import math_verify
 
+from bench import timing
 from ngu.rewards import math_reward
 
-RESULT = Path(__file__).parent / "results" / "grader.json"
 GOLD_COLUMNS = {
     "math500": "answer",
     "deepscaler_math_train": "answer",
@@ -103,15 +102,13 @@ def main() -> None:
     print(f"microseconds for a GSM8K solution: {median}, {speedup}x")
 
     result = {
-        "machine": platform.machine(),
-        "python": platform.python_version(),
         "versions": {name: version(name) for name in ("math-verify", "sympy")},
         "agreement": agreement,
         "microseconds_per_solution": median,
         "microseconds_range": {n: [round(min(t), 1), round(max(t), 1)] for n, t in runs.items()},
         "speedup": speedup,
     }
-    RESULT.write_text(json.dumps(result, indent=2) + "\n")
+    timing.save(timing.RESULTS / "grader.json", "math_reward", result)
 
 
 if __name__ == "__main__":

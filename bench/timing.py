@@ -8,6 +8,7 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -118,3 +119,18 @@ def save(path: Path, name: str, result: dict[str, Any]) -> None:
     saved["results"][name] = result
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({**provenance(), "results": saved["results"]}, indent=1) + "\n")
+
+
+def run_parts(usage: str, parts: list[Callable[[Path], dict[str, Any]]], results: str) -> None:
+    """A command that runs the parts named, each in an empty folder, and saves what they return."""
+    parser = argparse.ArgumentParser(
+        description=usage, formatter_class=argparse.RawTextHelpFormatter
+    )
+    named = {part.__name__: part for part in parts}
+    parser.add_argument("parts", nargs="*", default=list(named), type=one_of(named))
+    parser.add_argument("--results", type=Path, default=RESULTS / results)
+    args = parser.parse_args()
+    for name in args.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            print(name, result := named[name](Path(folder)), flush=True)
+        save(args.results, name, result)

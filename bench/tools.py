@@ -3,13 +3,11 @@
 python -m bench.tools [manufactoria] [pages] [simulate] [recording]
 """
 
-import argparse
 import contextlib
 import io
 import json
 import random
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -154,19 +152,5 @@ def _write_long_run(folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parts = {part.__name__: part for part in (manufactoria, pages, simulate, recording)}
-    parser.add_argument("parts", nargs="*", default=list(parts), type=timing.one_of(parts))
-    parser.add_argument("--results", type=Path, default=timing.RESULTS / "tools.json")
-    args = parser.parse_args()
-    for name in args.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            print(name, result := parts[name](Path(folder)), flush=True)
-        timing.save(args.results, name, result)
-
-
 if __name__ == "__main__":
-    main()
+    timing.run_parts(__doc__, [manufactoria, pages, simulate, recording], "tools.json")

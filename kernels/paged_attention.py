@@ -76,7 +76,7 @@ class _Batch:
 class _Plan:
     batches: list[_Batch]
     sources: Tensor  # [2 B Q]: where each part's result for each query is among the batches'
-    lean: Tensor  # [B Q], infinite for a row that has only one part, towards that part
+    tilt: Tensor  # [B Q], infinite for a row that has only one part, towards that part
 
 
 def _alike(rows: np.ndarray, spans: np.ndarray) -> Iterator[np.ndarray]:
@@ -113,8 +113,8 @@ def _plan(q: Tensor, cache: Tensor, context: Context, window: int | None) -> _Pl
             sources[index, queries], done = done + np.arange(len(queries)), done + len(queries)
             held = (head_starts + table).ravel()
             batches.append(_Batch(torch.from_numpy(queries), torch.from_numpy(held), bias))
-    lean = np.select(sources < 0, [np.inf, -np.inf]).astype(np.float32)
-    return _Plan(batches, torch.from_numpy(sources.clip(0).ravel()), torch.from_numpy(lean))
+    tilt = np.select(sources < 0, [np.inf, -np.inf]).astype(np.float32)
+    return _Plan(batches, torch.from_numpy(sources.clip(0).ravel()), torch.from_numpy(tilt))
 
 
 def _attend_dense(
@@ -144,7 +144,7 @@ def paged_attention_torch(
         outs.append(out.reshape(-1, size))
         masses.append(mass.flatten())
     before, after = torch.cat(masses).index_select(0, plan.sources).chunk(2)
-    share = (after - before).add_(plan.lean).sigmoid_().to(q.dtype).view(-1, 1)
+    share = (after - before).add_(plan.tilt).sigmoid_().to(q.dtype).view(-1, 1)
     prompt, completion = torch.cat(outs).index_select(0, plan.sources).chunk(2)
     return prompt.lerp_(completion, share).view(q.shape)
 

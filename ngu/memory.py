@@ -89,7 +89,8 @@ def plan_memory(
     plain = free // costs.activations
     fits = plain if plain >= wishes.least_micro_batch else free // costs.recomputed
     micro_batch = config.micro_batch_tokens or min(wishes.micro_batch, fits)
-    whole_group = config.micro_batch_tokens or fits
+    # Half, since masked attention copies a long prompt's keys more often than the probe's.
+    whole_group = config.micro_batch_tokens or fits // 2
     return Plan(Budget(micro_batch, plain, head_chunk, whole_group), cache_tokens, in_gradient)
 
 

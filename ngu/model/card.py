@@ -39,7 +39,8 @@ def read_card(name: str) -> Card:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # each file has its own parser, with its own errors
-        raise NguError(f"cannot load --model {name}: {error}") from error
+        where = "" if Path(name).is_dir() else ", which is no folder here, from the hub"
+        raise NguError(f"cannot load --model {name}{where}: {error}") from error
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise NguError(f"{name} is a {config.model_type} model, not a causal language model")
     if getattr(config, "quantization_config", None):
