@@ -124,7 +124,8 @@ def memory(folder: Path) -> dict[str, Any]:
                 samples.setdefault(step // 500 * 500, []).append(megabytes)
     assert trainer.returncode == 0
     results = {f"mb from step {n}": round(statistics.median(mb), 1) for n, mb in samples.items()}
-    return results | {name: timing.command(ngu(name, out)) for name in ("report", "profile")}
+    pages = {"report": ["--out", folder / "report.html"], "profile": []}
+    return results | {name: timing.command(ngu(name, out, *more)) for name, more in pages.items()}
 
 
 if __name__ == "__main__":
