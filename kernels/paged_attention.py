@@ -55,7 +55,7 @@ class Context:
     pages: Tensor  # int32
     page_size: int
     # For the twin, by window: the same tiles as dense batches, worked out once for all layers.
-    plans: dict[int | None, "_Plan"] = field(default_factory=dict, compare=False)
+    plans: dict[int | None, "_Plan"] = field(default_factory=dict, init=False, compare=False)
 
 
 def tile_rows(heads_per_kv: int, lines: int = 64) -> int:
