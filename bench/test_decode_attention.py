@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from bench.cases import assert_near, sizes
 from bench.shapes import config_of
 from bench.timing import graphed
-from ngu.kernels.paged_attention import AttentionRule, Context, Part, paged_attention, tile_rows
+from ngu.kernels.paged_attention import paged_attention
+from ngu.kernels.paged_context import AttentionRule, Context, Part, tile_rows
 from ngu.sampler.embedded import Pace
 
 LAYERS = 4  # each with its own cache, so that no processor cache holds them all

@@ -9,22 +9,24 @@ from ngu.kernels.dispatch import by_device
 ROW_BLOCK = 16
 FEW_ROWS = 8
 ONEDNN_ROWS, ONEDNN_OUTPUTS = range(5, 49), 1024  # with fewer outputs it leaves a thread idle
+STRIP, STRIP_ROWS = 16, {1, 2, *range(5, 13)}  # for 3 or 4 rows MKL has a better kernel
 
 
 def _project_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, transposed in memory.
+    """x @ weight.T + bias, mostly transposed in memory.
 
     CPU libraries repack the right-hand operand on every call, so that is the small one here. MKL
-    copies the weight too, which for a few rows takes as long as the arithmetic. oneDNN does not.
+    copies the weight too, which for a few rows takes as long as the arithmetic. oneDNN does not,
+    and nor does MKL if it gets the weight as a batch of narrow strips.
     """
-    rows = x.shape[0]
-    onednn = (
-        rows in ONEDNN_ROWS
-        and weight.shape[0] >= ONEDNN_OUTPUTS
-        and weight.dtype == torch.float32
-        and weight.is_contiguous()
-        and not torch.is_grad_enabled()
-    )
+    rows, (outputs, inputs) = x.shape[0], weight.shape
+    plain = weight.dtype == torch.float32 and weight.is_contiguous() and not torch.is_grad_enabled()
+    onednn = plain and rows in ONEDNN_ROWS and outputs >= ONEDNN_OUTPUTS
+    if plain and not onednn and rows in STRIP_ROWS and not outputs % STRIP:
+        strips = weight.view(-1, STRIP, inputs).mT
+        out = torch.bmm(x.contiguous().expand(len(strips), -1, -1), strips)
+        out = out.transpose(0, 1).reshape(rows, outputs)
+        return out if bias is None else out + bias
     # Both are slow on a ragged edge: 63 rows take 40% longer than 64.
     if ragged := -rows % (FEW_ROWS if onednn else ROW_BLOCK if rows > FEW_ROWS else 4):
         x = F.pad(x.T, (0, ragged)).T

@@ -1,152 +1,20 @@
-"""Attention over a paged KV cache, for decoding and for prefill.
+"""Attention over a paged KV cache, for decoding and for prefill. `paged_context` defines the terms.
 
-B rows (one token each), Q query heads, K key-value heads, G = Q / K, D head size.
-
-A row's context has two parts, its prompt and its completion, each in pages of its own. A *tile* is
-a run of adjacent rows that read the same pages of one part: the samples of a prompt, or successive
-tokens being prefilled. A tile reads each key and value once for all its rows and all G query
-heads. Long parts are split across programs, and all pieces are merged by their log-sum-exp.
-
-    q      [B, Q, D]
-    cache  [2 K, slots, D], keys then values; page p is slots [p * page_size, (p + 1) * page_size)
+A tile reads each key and value once for all its rows and all G query heads. Long parts are split
+across programs, and all pieces are merged by their log-sum-exp.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ngu.kernels.dispatch import by_device
-from ngu.kernels.softmax import to_logits, to_logits_torch
+from ngu.kernels.paged_context import AttentionRule, Context, Part
+from ngu.kernels.paged_twin import paged_attention_torch
+from ngu.kernels.softmax import to_logits
 
-HIDDEN = -1e30  # the score of a key that a row may not see; finite, so that no row becomes NaN
 PROGRAMS = 528  # four for each SM of an H100
-# On a CPU, gathering a key costs as much as scoring it for 4 rows, and a batch as 3,000 scores.
-COPY_IN_ROWS, BATCH_IN_SCORES = 4, 3000
-BATCH_KEYS = 8192  # so that gathered keys and values stay in the processor's cache
-
-
-@dataclass(frozen=True)
-class AttentionRule:
-    """How one layer turns dot products into attention scores."""
-
-    scale: float
-    window: int | None = None  # a token sees this many tokens, itself included
-    cap: float | None = None
-
-
-@dataclass(frozen=True)
-class Part:
-    lengths: Tensor  # [B], the keys of this part that each row sees; 0 for a row in no tile
-    tiles: Tensor  # [B, 3]: first row, number of rows, and where its pages start in `pages`
-    count: Tensor  # [1], the tiles in use
-    tile_rows: int  # the most rows in a tile
-    longest: int  # a bound on `lengths`
-
-
-@dataclass(frozen=True)
-class Context:
-    prompt: Part
-    completion: Part
-    pages: Tensor  # int32
-    page_size: int
-    # For the twin, by window: the same tiles as dense batches, worked out once for all layers.
-    plans: dict[int | None, "_Plan"] = field(default_factory=dict, init=False, compare=False)
-
-
-def tile_rows(heads_per_kv: int, lines: int = 64) -> int:
-    """The rows whose queries fill so many lines. A Hopper matrix instruction has 64."""
-    return max(lines // heads_per_kv, 1)
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """N tiles of one part and of similar size, padded to R rows and L keys."""
-
-    queries: Tensor  # [K N R G], into q as [B Q, D]; padding repeats a tile's last row
-    pages: Tensor  # [2 K N L / page_size], into the cache as [pages of all heads, page_size D]
-    bias: Tensor  # [1, N, R G, L], 0 or HIDDEN
-
-
-@dataclass(frozen=True)
-class _Plan:
-    batches: list[_Batch]
-    sources: Tensor  # [2 B Q]: where each part's result for each query is among the batches'
-    tilt: Tensor  # [B Q], infinite for a row that has only one part, towards that part
-
-
-def _alike(rows: np.ndarray, spans: np.ndarray) -> Iterator[np.ndarray]:
-    """Sets of tiles that waste less when padded to one size than a further batch would cost."""
-    rest, weight = np.argsort(-spans, kind="stable"), rows + COPY_IN_ROWS
-    while len(rest):
-        keys = np.arange(1, len(rest) + 1) * spans[rest[0]]
-        waste = keys * np.maximum.accumulate(weight[rest]) - (spans * weight)[rest].cumsum()
-        count = max(((waste <= BATCH_IN_SCORES) & (keys <= BATCH_KEYS)).sum(), 1)
-        yield rest[:count]
-        rest = rest[count:]
-
-
-def _plan(q: Tensor, cache: Tensor, context: Context, window: int | None) -> _Plan:
-    size, kv_heads, pages = context.page_size, len(cache) // 2, context.pages.numpy()
-    head_starts = np.arange(len(cache))[:, None, None] * (cache.shape[1] // size)
-    lines = np.arange(q.shape[0] * q.shape[1]).reshape(len(q), kv_heads, -1).swapaxes(0, 1)
-    batches, sources, done = [], np.full((2, lines.size), -1), 0
-    for index, part in enumerate((context.prompt, context.completion)):
-        tiles, lengths = part.tiles[: int(part.count)].numpy(), part.lengths.numpy()
-        spans = lengths[tiles[:, 0] + tiles[:, 1] - 1]  # a tile's last row sees the most
-        for chosen in _alike(tiles[:, 1], spans):
-            first, count, start = tiles[chosen].T[:, :, None]
-            needed = -(-spans[chosen, None] // size)
-            rows = first + np.minimum(np.arange(count.max()), count - 1)
-            table = pages[start + np.minimum(np.arange(needed.max()), needed - 1)]
-            keys, ends = np.arange(table.shape[1] * size), lengths[rows, None]
-            hidden = keys >= ends
-            if window is not None:
-                later = context.completion.lengths.numpy()[rows, None] * (index == 0)
-                hidden |= keys < ends + later - window
-            bias = torch.from_numpy(hidden.repeat(lines.shape[2], 1)[None] * np.float32(HIDDEN))
-            queries = lines[:, rows].ravel()
-            sources[index, queries], done = done + np.arange(len(queries)), done + len(queries)
-            held = (head_starts + table).ravel()
-            batches.append(_Batch(torch.from_numpy(queries), torch.from_numpy(held), bias))
-    tilt = np.select(sources < 0, [np.inf, -np.inf]).astype(np.float32)
-    return _Plan(batches, torch.from_numpy(sources.clip(0).ravel()), torch.from_numpy(tilt))
-
-
-def _attend_dense(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scores: AttentionRule
-) -> tuple[Tensor, Tensor]:
-    """Attention's output, and the log-sum-exp of its scores."""
-    if scores.cap is None:
-        fused = torch._scaled_dot_product_flash_attention_for_cpu
-        return fused(q, k, v, attn_mask=bias, scale=scores.scale)
-    logits = to_logits_torch(q @ k.mT, scores.scale, scores.cap) + bias
-    return logits.softmax(-1).to(v.dtype) @ v, logits.logsumexp(-1)
-
-
-def paged_attention_torch(
-    q: Tensor, cache: Tensor, context: Context, scores: AttentionRule
-) -> Tensor:
-    if scores.window not in context.plans:
-        context.plans[scores.window] = _plan(q, cache, context, scores.window)
-    plan, size = context.plans[scores.window], q.shape[2]
-    lines, pages = q.reshape(-1, size), cache.view(-1, context.page_size * size)
-    outs, masses = [], []
-    for batch in plan.batches:
-        _, tiles, queries, keys = batch.bias.shape
-        k, v = pages.index_select(0, batch.pages).view(2, -1, tiles, keys, size).unbind()
-        chosen = lines.index_select(0, batch.queries).view(-1, tiles, queries, size)
-        out, mass = _attend_dense(chosen, k, v, batch.bias, scores)
-        outs.append(out.reshape(-1, size))
-        masses.append(mass.flatten())
-    before, after = torch.cat(masses).index_select(0, plan.sources).chunk(2)
-    share = (after - before).add_(plan.tilt).sigmoid_().to(q.dtype).view(-1, 1)
-    prompt, completion = torch.cat(outs).index_select(0, plan.sources).chunk(2)
-    return prompt.lerp_(completion, share).view(q.shape)
 
 
 @triton.jit(do_not_specialize=["first_piece", "pieces"])

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from ngu.kernels.loss import Head
-from ngu.kernels.paged_attention import AttentionRule
+from ngu.kernels.paged_context import AttentionRule
 
 
 class Attention(Protocol):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ngu.kernels.loss import Head
 from ngu.kernels.norm import add_norm
-from ngu.kernels.paged_attention import AttentionRule
+from ngu.kernels.paged_context import AttentionRule
 from ngu.kernels.rope import rope
 from ngu.kernels.swiglu import swiglu
 from ngu.model.base import Attention, Model, without_peft

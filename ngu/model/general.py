@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ngu.kernels.loss import Head
 from ngu.kernels.matmul import project
-from ngu.kernels.paged_attention import AttentionRule
+from ngu.kernels.paged_context import AttentionRule
 from ngu.kernels.softmax import to_logits_torch
 from ngu.model.base import Attention, Model, without_peft
 

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ngu.config import Config
 from ngu.errors import NguError
-from ngu.kernels.paged_attention import AttentionRule
+from ngu.kernels.paged_context import AttentionRule
 from ngu.kernels.softmax import to_logits_torch
 from ngu.model.base import Model, Shape, point_at
 from ngu.model.card import read_generation, savable

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ngu.hardware import upload
-from ngu.kernels.paged_attention import AttentionRule
+from ngu.kernels.paged_context import AttentionRule
 from ngu.kernels.softmax import to_logits_torch
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ngu.errors import NguError
-from ngu.kernels.paged_attention import tile_rows
+from ngu.kernels.paged_context import tile_rows
 from ngu.model.base import Model
 from ngu.rollout import Round, Sampling, Source
 from ngu.sampler.pages import Pages

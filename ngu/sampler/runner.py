@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ngu.hardware import pinned, upload
 from ngu.kernels.matmul import project
-from ngu.kernels.paged_attention import AttentionRule, Context, Part, paged_attention
+from ngu.kernels.paged_attention import paged_attention
+from ngu.kernels.paged_context import AttentionRule, Context, Part
 from ngu.kernels.sample import sample
 from ngu.model.base import Model
 from ngu.rollout import Sampling

@@ -22,7 +22,7 @@ from bench.shapes import CONTEXT, random_model
 from ngu.kernels import dispatch
 from ngu.kernels.advantages import token_advantages
 from ngu.kernels.loss import Objective, head_loss
-from ngu.kernels.paged_attention import AttentionRule, tile_rows
+from ngu.kernels.paged_context import AttentionRule, tile_rows
 from ngu.learner.weights import Weights
 from ngu.model.fused import FusedModel
 from ngu.model.tree import Tree

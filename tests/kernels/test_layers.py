@@ -66,13 +66,15 @@ def test_rope(kernels, dtype, heads, kv_heads, size, has_norm):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("outputs", [24, 1030])
+@pytest.mark.parametrize("outputs", [24, 48, 1030])
 @torch.no_grad()
 def test_project_at_any_number_of_rows(device, dtype, outputs, transposed):
     weight = torch.randn(outputs, 40).to(device, dtype)
     for rows in range(1, 52):
         x = (torch.randn(40, rows).T if transposed else torch.randn(rows, 40)).to(device, dtype)
-        assert_near(project(x, weight), x.double() @ weight.double().T, dtype)
+        expected = x.double() @ weight.double().T
+        assert_near(project(x, weight), expected, dtype)
+        assert_near(project(x, weight, weight[:, 0]), expected + weight[:, 0], dtype)
 
 
 @pytest.mark.parametrize("rows", [1, 300])

@@ -1,9 +1,12 @@
 import random
+from itertools import product
 
 import pytest
 import torch
 
-from ngu.kernels.paged_attention import AttentionRule, Context, Part, paged_attention, tile_rows
+from ngu.kernels import paged_twin
+from ngu.kernels.paged_attention import paged_attention
+from ngu.kernels.paged_context import AttentionRule, Context, Part, tile_rows
 from tests.kernels.compare import DTYPES, assert_near
 
 PAGE = 16
@@ -58,8 +61,35 @@ def build(runs, shared_completion, group, device):
 )
 def test_matches_dense_attention(kernels, dtype, runs, group, kv_heads, size, scores):
     context, seen = build(runs, runs is PREFILL, group, kernels)
-    q = torch.randn(len(seen) + 1, group * kv_heads, size).to(kernels, dtype)
-    cache = torch.randn(2 * kv_heads, 200 * PAGE, size).to(kernels, dtype)
+    check(context, seen, group, kv_heads, size, scores, kernels, dtype)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("sparse", list(product([False, True], repeat=2)), ids=str)
+def test_either_part_may_be_sparse_or_dense(monkeypatch, seed, sparse):
+    rng, choices, prefill = random.Random(seed), iter(sparse), seed % 3 == 0
+    runs = []
+    for before in (0, *rng.sample(range(1, 90), 3)):
+        lengths = [rng.randint(1, 70) for _ in range(rng.randint(1, 5))]
+        runs.append([(before, n) for n in (sorted(lengths) if prefill else lengths)])
+    if prefill:
+        runs.append([(n, 0) for n in range(20, 25)])
+    group, kv_heads = rng.randint(1, 4), rng.randint(1, 3)
+    # The scale of 30 gives scores whose exponentials overflow.
+    scores = AttentionRule(*map(rng.choice, ([1, 0.2, 30], [None, 1, 20], [None, None, 3.0])))
+    monkeypatch.setattr(paged_twin._Seen, "is_sparse", lambda *_: next(choices))
+    context, seen = build(runs, prefill, group, "cpu")
+    for _ in range(2):  # the second layer reuses the plan
+        check(context, seen, group, kv_heads, 8, scores, "cpu", torch.float32)
+    if any(sparse):
+        matrix = context.plans[scores.window].batches[-1].matrix
+        arrays = matrix.crow_indices(), matrix.col_indices(), matrix.values()
+        torch.sparse_csr_tensor(*arrays, matrix.shape, check_invariants=True)
+
+
+def check(context, seen, group, kv_heads, size, scores, device, dtype):
+    q = torch.randn(len(seen) + 1, group * kv_heads, size).to(device, dtype)
+    cache = torch.randn(2 * kv_heads, 200 * PAGE, size).to(device, dtype)
     out = paged_attention(q, cache, context, scores)
 
     assert out[-1].isfinite().all()

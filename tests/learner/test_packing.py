@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ngu.batch import PromptGroup
 from ngu.chain import Group, Scored
-from ngu.kernels.paged_attention import AttentionRule
+from ngu.kernels.paged_context import AttentionRule
 from ngu.learner.packing import deal, pack
 from ngu.model import tree as tree_module
 from ngu.model.tree import Tree
