@@ -76,7 +76,7 @@ def chunk_loss_torch(
 ) -> Tensor:
     """The targets' log-probs. `raw` [T, V] is overwritten: with an objective, by its gradient."""
     logits = to_logits_torch(raw, head.scale, head.cap)
-    flattening = None if head.cap is None else 1 - (logits / head.cap) ** 2
+    flattening = 1 - (logits / head.cap) ** 2 if head.cap and objective is not None else None
     chosen = logits.gather(1, targets[:, None])
     normaliser, mass = exponentiate_(logits)
     logp = (chosen - normaliser)[:, 0]

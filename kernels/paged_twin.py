@@ -66,7 +66,7 @@ class _Sparse:
         self.lines, self.starts = torch.from_numpy(lines.ravel()), bounds[:-1]
         self.columns, self.offsets = map(torch.from_numpy, (columns.ravel(), self.starts))
         self.matrix = torch.sparse_csr_tensor(
-            *(torch.from_numpy(bounds), self.columns, torch.zeros(columns.size)),
+            *(torch.from_numpy(bounds), self.columns, torch.zeros(columns.size).float()),
             size=(lines.size, kv_heads * width),
             check_invariants=False,
         )
@@ -184,4 +184,4 @@ def paged_attention_torch(
         return results.view(q.shape)
     first, second = torch.cat(masses).index_select(0, plan.sources.view(-1)).chunk(2)
     share = (second - first).add_(plan.tilt).sigmoid_().to(q.dtype).view(-1, 1)
-    return torch.lerp(*results.chunk(2), share).view(q.shape)
+    return results[: len(lines)].lerp_(results[len(lines) :], share).view(q.shape)

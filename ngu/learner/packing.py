@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
+from statistics import median_low
 
 import numpy as np
 
@@ -53,7 +54,7 @@ def pack(groups: Sequence[PromptGroup], budget: int, most: int = 0) -> list[Micr
         last = batches[-1].rows[-1] if batches[-1].rows else None
         costs = _costs(last, rows)
         prompt_tokens = len(rows[0].inputs) + 1 - len(rows[0].sample.tokens)
-        room = max(budget, min(PROMPTS_PER_PIECE * prompt_tokens, most))
+        room = _room(prompt_tokens, budget, most)
         if last and sum(costs) <= room and batches[-1].cost + sum(costs) > budget:
             batches.append(MicroBatch([], 0))
             costs[0] = _cost(None, rows[0])
@@ -73,6 +74,7 @@ def deal(groups: Sequence[PromptGroup], budget: int, ranks: int, most: int = 0) 
     """
     if ranks == 1:
         return pack(groups, budget, most)
+    budget = _room(median_low(len(item.prompt) for item in groups), budget, most)
     rows = pack(groups, sys.maxsize)[0].rows
     costs = np.array(_costs(None, rows))
     middles = (costs.cumsum() - costs / 2) / costs.sum()
@@ -84,6 +86,10 @@ def deal(groups: Sequence[PromptGroup], budget: int, ranks: int, most: int = 0) 
         if all(batch.cost <= budget or len(batch.rows) == 1 for batch in batches):
             break
     return batches
+
+
+def _room(prompt_tokens: int, budget: int, most: int) -> int:
+    return max(budget, min(PROMPTS_PER_PIECE * prompt_tokens, most))
 
 
 def _costs(previous: Row | None, rows: list[Row]) -> list[float]:

@@ -68,23 +68,32 @@ def _add_lora(config: Config, base: Any) -> Any:
 
     targets = [target for target in config.lora_targets if target != "all-linear"]
     output = base.get_output_embeddings()
+    # Some routers are linear layers that return more than their product.
+    routers = [
+        name
+        for name, module in base.named_modules()
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
+    ]
     # A merged adapter on either end of tied embeddings would change both.
     linear = {
-        name: isinstance(module, nn.Linear | Conv1D) and module is not output
+        name: isinstance(module, nn.Linear | Conv1D)
+        and module is not output
+        and name not in routers
         for name, module in base.named_modules()
     }
     for target in targets:  # peft skips a misspelt one if any other matches
         if {fits for name, fits in linear.items() if f".{name}".endswith(f".{target}")} != {True}:
             choices = sorted({name.rpartition(".")[2] for name, fits in linear.items() if fits})
             raise NguError(
-                f"--lora-targets {target} is not a linear layer inside {config.model}; embeddings "
-                f"and the output layer cannot be adapted. Choose from: {' '.join(choices)}"
+                f"--lora-targets {target} is not a linear layer inside {config.model}; embeddings, "
+                f"routers and the output layer cannot be adapted. Choose from: {' '.join(choices)}"
             )
     lora = peft.LoraConfig(
         task_type=peft.TaskType.CAUSAL_LM,
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,  # type: ignore[arg-type]
         target_modules=targets if 0 < len(targets) == len(config.lora_targets) else "all-linear",
+        exclude_modules=routers or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
     )
     with torch.random.fork_rng(devices=[]):  # peft makes its layers on the CPU

@@ -1,6 +1,7 @@
 """Reward workers that share one queue of rounds. A thread tends each: feeds, times, replaces it."""
 
 import contextlib
+import logging
 import math
 import pickle
 import queue
@@ -22,6 +23,9 @@ from ngu.rewards.rounds import Scores, Submission
 # take the GIL from the sampler. Slow ones travel alone, and so spread over the workers.
 _BATCH_S = 0.01
 _MAX_BATCH = 128
+_SLOW_LOAD_S = 20  # loading has no limit, since a judge may take minutes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -165,22 +169,29 @@ class _Tender(threading.Thread):
             raise _Lost(overdue=False) from None
 
     def _start_worker(self) -> tuple[list[Form], list[str]]:
-        fd = self.status_file.fileno()
+        fd, names = self.status_file.fileno(), ", ".join(map(str, self.pool.rubric.sources))
+        slow = (
+            f"Still loading {names} after {_SLOW_LOAD_S} s. Does importing it wait for something?"
+        )
         for _ in range(worker.ATTEMPTS):
             self._stop_worker()
             with self.pool.lock:
                 if self.pool.closed:
                     raise RuntimeError("the scorer was closed before this round was scored")
                 self.child = Child(worker.serve, fd)
+            notice = threading.Timer(_SLOW_LOAD_S, log.warning, [slow])
+            if self.first or self.pool.loaded.done():  # at the start, one speaks for all
+                notice.start()
             try:
                 loaded = self._ask((self.pool.rubric, fd))
             except _Lost:
                 continue
+            finally:
+                notice.cancel()
             if isinstance(loaded, NguError):
                 self._stop_worker()
                 raise loaded
             return loaded
-        names = ", ".join(map(str, self.pool.rubric.sources))
         raise NguError(f"a reward worker died while loading {names} ({self._stop_worker()})")
 
     def _stop_worker(self) -> str | None:

@@ -7,18 +7,16 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from ngu.model.base import Model
+from ngu.model.base import Model, without_peft
 from ngu.model.fused import FusedModel
 
 
 def exported(model: Model) -> Iterator[tuple[str, Tensor]]:
     """Tied weights come once. An adapter is merged into a copy, one layer at a time."""
-    plain, adapters = model.original, defaultdict[int, list[Any]](list)
-    if hasattr(plain, "peft_config"):
-        plain = plain.get_base_model()
-        for layer in (module for module in plain.modules() if hasattr(module, "get_delta_weight")):
-            base = layer.get_param() if hasattr(layer, "get_param") else layer.weight
-            adapters[id(base)].append(layer)
+    plain, adapters = without_peft(model.original), defaultdict[int, list[Any]](list)
+    for layer in (module for module in plain.modules() if hasattr(module, "get_delta_weight")):
+        base = layer.get_param() if hasattr(layer, "get_param") else layer.weight
+        adapters[id(base)].append(layer)
 
     seen = set()
     for name, stored in plain.state_dict(keep_vars=True).items():

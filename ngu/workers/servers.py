@@ -27,6 +27,7 @@ NOT_INHERITED = (
 )
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 SETTINGS = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}  # the first adds our routes
+LONGEST_SOCKET_FOLDER = 70  # bytes: a socket's path has 107, and vLLM names each by a UUID
 
 
 class Server:
@@ -98,6 +99,8 @@ def start_workers(config: Config, longest: int) -> Iterator[list[Worker]]:
     workers = []
     with ExitStack() as stack:
         sockets = stack.enter_context(temporary_folder())
+        if len(os.fsencode(sockets)) <= LONGEST_SOCKET_FOLDER:  # a killed vLLM leaves its own
+            inherited.setdefault("VLLM_RPC_BASE_PATH", str(sockets))
         for number, devices in enumerate(gpus):
             server = Server(
                 [*command, "--tensor-parallel-size", str(len(devices)), *extra],

@@ -97,3 +97,10 @@ def test_ranks_get_as_many_micro_batches_of_about_one_cost(ranks, budget):
     assert all(batch.cost <= budget or len(batch.rows) == 1 for batch in batches)
     costs = [batch.cost for batch in batches]
     assert max(costs) - min(costs) <= 2 * 1.1 * 34  # a row at either end
+
+
+@pytest.mark.parametrize(("most", "pieces"), [(0, 16), (10_000, 2)])
+def test_ranks_do_not_repeat_a_long_prompt_if_memory_allows(most, pieces):
+    members = tuple(Scored(Sample(0, [i] * 9), 0, 0) for i in range(8))
+    groups = [PromptGroup([i] * 900, Group(members, 0, "no_rescale")) for i in range(2)]
+    assert len(deal(groups, 512, 2, most)) == pieces

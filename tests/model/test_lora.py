@@ -131,6 +131,16 @@ def test_a_bad_target_is_refused_even_beside_a_good_one(tmp_path, target):
         adapt(tmp_path, "v_proj", target)
 
 
+def test_a_router_that_is_a_linear_layer_is_left_alone(tmp_path):
+    folder = tiny.save(tmp_path, "phimoe", num_local_experts=4)
+    model = load_policy(Config(model=folder, lora_rank=2), None, torch.float32, CPU, 32)
+    trained = {name.split(".")[-4] for name, p in model.named_parameters() if p.requires_grad}
+    assert trained == {"q_proj", "k_proj", "v_proj", "o_proj"}
+    config = Config(model=folder, lora_rank=2, lora_targets=("router",))
+    with pytest.raises(NguError, match="--lora-targets router"):
+        load_policy(config, None, torch.float32, CPU, 32)
+
+
 def test_an_adapter_that_is_missing_or_does_not_fit_is_refused(tmp_path):
     with pytest.raises(NguError, match="cannot load the adapter"):
         adapt(tmp_path, checkpoint=tmp_path / "adapter")

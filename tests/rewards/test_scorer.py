@@ -262,6 +262,15 @@ def test_bad_specs_are_refused_at_once(tmp_path, monkeypatch, spec, text, messag
         start(reward=spec)
 
 
+def test_a_slow_import_is_named_once_and_waited_for(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("ngu.rewards.pool._SLOW_LOAD_S", 0.1)
+    (tmp_path / "mine.py").write_text("import time\ntime.sleep(0.5)\ndef f(completions): pass")
+    start(reward="mine.py:f").close()
+    [message] = caplog.messages
+    assert "Still loading" in message and "mine.py" in message
+
+
 def test_bad_objects_and_weights_are_refused_at_once():
     lock = threading.Lock()
     with pytest.raises(NguError, match="cannot be sent to a worker"):

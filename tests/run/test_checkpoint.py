@@ -81,6 +81,17 @@ def test_after_a_crash_every_log_holds_each_step_once(lab):
     ]
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_under_tensorboard_is_a_plain_error(lab, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    write = "tensorboard.summary.writer.record_writer.RecordWriter.write"
+    lab.after("generate", lambda _: monkeypatch.setattr(write, full))
+    with pytest.raises(NguError, match=r"cannot write to .*No space"):
+        lab.train(steps=2, tensorboard=True)
+
+
 def test_resuming_refuses_other_data_rewards_or_settings_and_loses_nothing(lab):
     lab.train(steps=2)
     before = history(lab.out)

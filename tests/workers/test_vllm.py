@@ -342,6 +342,8 @@ def test_pitfall_33_no_worker_outlives_a_killed_trainer(lab):
     family = psutil.Process(process.pid).children(recursive=True)
     listening = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
     assert all(c.laddr.ip in ("127.0.0.1", "::1", "::ffff:127.0.0.1") for c in listening), listening
+    paths = {c.laddr for p in family for c in p.net_connections("unix") if c.laddr.startswith("/")}
     process.kill()
     process.communicate()
     runs.assert_all_end(family)
+    assert len(paths) > 1 and not any(map(os.path.exists, paths)), paths
