@@ -3,6 +3,7 @@
 total = x + residual;    normed = weight * total / sqrt(mean(total^2) + eps)
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,10 +16,17 @@ from ngu.kernels.dispatch import by_device
 BACKWARD_PROGRAMS = 528  # four for each SM of an H100; each sums its share of the weight gradient
 
 
+@cache
+def _scalar(value: float) -> Tensor:
+    """On a few rows, turning a Python number into a tensor takes as long as the op itself."""
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
+
+
 def _unit(total: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Each row over its root mean square, and the inverse of that, in fp32."""
     wide = total.float()
-    inverse = (wide * wide).sum(1, keepdim=True).div_(total.shape[1]).add_(eps).rsqrt_()
+    squares = (wide * wide).sum(1, keepdim=True)
+    inverse = _scalar(eps).add(squares, alpha=1 / total.shape[1]).rsqrt_()
     return wide * inverse, inverse
 
 

@@ -3,7 +3,7 @@
 T tokens, Q query heads, K key-value heads, D head size.
 
     qkv    [T, Q + 2 K, D]
-    turns  [T, D] fp32     the cosines of each token's D / 2 angles, then their sines
+    turns  [T, 2, D] fp32  from each token's D / 2 angles: [cos, cos] and [-sin, sin]
     norm   [2, D]          RMSNorm weights for queries and for keys, or None
     cache  [slots, 2 K, D] keys, then values, in any strides; token t goes to slots[t]
 
@@ -25,6 +25,11 @@ from ngu.kernels.norm import inverse_rms
 HEADS_PER_PROGRAM = 16
 
 
+def to_turns(angles: Tensor) -> Tensor:
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos, -sin, sin], dim=1).view(len(angles), 2, -1)
+
+
 def rope_torch(
     qkv: Tensor,
     kv_heads: int,
@@ -39,15 +44,13 @@ def rope_torch(
     if norm is not None:
         weight = torch.cat([norm[0].expand(heads, -1), norm[1].expand(kv_heads, -1)])
         qk = F.rms_norm(qk, qk.shape[-1:], eps=eps) * weight
-    cos, sin = turns.view(len(turns), 1, 2, -1).chunk(2, dim=2)
-    halves = qk.unflatten(2, (2, -1))
-    qk = torch.addcmul(halves * cos, halves.flip(2), torch.cat([-sin, sin], dim=2)).flatten(2)
+    cos, sin = turns.chunk(2, dim=1)
+    qk = (qk * cos).addcmul_(qk.roll(qk.shape[2] // 2, dims=2), sin)
     q, k = qk.to(qkv.dtype).split([heads, kv_heads], dim=1)
     kv = torch.cat([k, v], dim=1)
-    if cache is None:
+    if cache is None or slots is None:
         return q, kv
-    cache[slots] = kv
-    return q, cache
+    return q, cache.index_copy_(0, slots, kv)
 
 
 @triton.jit
@@ -82,8 +85,9 @@ def _rope(
     to_q = q + (token * Q + head) * D + column
     to_kv = kv + slot * slot_stride + (head - Q).to(tl.int64) * head_stride + column
     in_q, in_kv = inside & is_query, inside & (head >= Q)
-    cos = tl.where(turned, tl.load(turns + token * D + column, column < HALF, 0.0), 1.0)
-    sin = tl.where(turned, tl.load(turns + token * D + HALF + column, column < HALF, 0.0), 0.0)
+    turn = turns + token * 2 * D + HALF + column
+    cos = tl.where(turned, tl.load(turn, column < HALF, 0.0), 1.0)
+    sin = tl.where(turned, tl.load(turn + D, column < HALF, 0.0), 0.0)
 
     if qkv_grad is None or norm is not None:
         low = tl.load(qkv + source, inside, 0.0).to(tl.float32)

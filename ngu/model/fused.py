@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ngu.kernels.loss import Head
 from ngu.kernels.norm import add_norm
 from ngu.kernels.paged_context import AttentionRule
-from ngu.kernels.rope import rope
+from ngu.kernels.rope import rope, to_turns
 from ngu.kernels.swiglu import swiglu
 from ngu.model.base import Attention, Model, without_peft
 from ngu.model.linear import Linear, embed, merge
@@ -58,8 +57,7 @@ class FusedModel(Model):
                 linear.adapting = True
 
     def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        angles = positions[:, None] * self.frequencies
-        turns = torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope_gain
+        turns = to_turns(positions[:, None] * self.frequencies) * self.rope_gain
         x, residual = embed(tokens, self.embedding), None
         for layer in self.layers:
             x, residual = layer(x, residual, turns, attention)

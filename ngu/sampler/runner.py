@@ -49,6 +49,9 @@ class Runner:
         self.model, self.cache, self.geometry, self.longest = model, cache, geometry, longest
         self.head, self.sampling, self.device = model.head, Sampling(temperature), cache.device
         self.graphs = Graphs(self.device)
+        # Inference mode makes each op cheaper, which graphs do not need. Other models' code might
+        # keep a tensor from it, which the learner could not use.
+        self._inference = model.path == "fused" and not cache.is_cuda
         rows, width = geometry.rows(most_rows), sum(longest) // geometry.page_size + 2
         self.words = cache.new_zeros(FIELDS * rows + 2, dtype=torch.int64)
         self.pages = cache.new_zeros(rows * width, dtype=torch.int32)
@@ -73,7 +76,8 @@ class Runner:
         for step, words in enumerate(upload(steps.words, self.device)):
             self.words[: len(words)] = words
             key = rows, self.sampling if decoding else None
-            self.graphs.run(key, partial(self._forward, rows, decoding))
+            with torch.inference_mode(self._inference):
+                self.graphs.run(key, partial(self._forward, rows, decoding))
             yield step
 
     @torch.no_grad()

@@ -3,7 +3,7 @@ import torch
 
 from ngu.kernels.matmul import accumulate, project
 from ngu.kernels.norm import add_norm
-from ngu.kernels.rope import rope
+from ngu.kernels.rope import rope, to_turns
 from ngu.kernels.swiglu import swiglu
 from tests.kernels.compare import DTYPES, assert_near, assert_same_op
 
@@ -42,7 +42,7 @@ def test_add_norm(kernels, dtype, tokens, hidden, has_residual, monkeypatch):
 def test_rope(kernels, dtype, heads, kv_heads, size, has_norm):
     qkv = torch.randn(5, heads + 2 * kv_heads, size, device=kernels, dtype=dtype)
     angles = 9 * torch.rand(5, size // 2, device=kernels)
-    turns = torch.cat([angles.cos(), angles.sin()], dim=1)
+    turns = to_turns(angles)
     norm = torch.randn(2, size, device=kernels, dtype=dtype) if has_norm else None
 
     def turn(x):
