@@ -23,7 +23,8 @@ BATCH_KEYS = 8192  # so that gathered keys and values stay in the processor's ca
 # In sparse scores, a dense part costs 8 for each key, and 12,000 to start and to merge.
 DENSE_KEY, DENSE_PART = 8, 12_000
 
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+# torch 2.11 gives the second although we opt out.
+warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)", module=__name__)
 
 
 @dataclass(frozen=True)
