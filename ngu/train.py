@@ -25,9 +25,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from ngu._queue import PromptQueue
 from ngu.batch import Batch
@@ -44,6 +42,9 @@ from ngu.run.run import Run
 from ngu.run.startup import open_run
 from ngu.state import State
 from ngu.tally import Tally
+
+if TYPE_CHECKING:
+    import numpy as np
 
 RewardFunction = Callable[..., Any]
 
@@ -314,7 +315,9 @@ class Loop:
 
 
 @lru_cache(maxsize=8)
-def shuffled(seed: int, epoch: int, size: int) -> np.ndarray:
+def shuffled(seed: int, epoch: int, size: int) -> "np.ndarray":
+    import numpy as np  # here, so that --help does not wait for it
+
     return np.random.default_rng([seed, epoch]).permutation(size)
 
 
