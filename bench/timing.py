@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -100,13 +101,14 @@ def provenance() -> dict[str, Any]:
     described = subprocess.run(
         ["git", "describe", "--always", "--dirty"], capture_output=True, text=True
     )
-    cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    cpu = dict(re.findall(r"^(.+?)\t+: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     packages = ("torch", "triton", "transformers", "trl", "liger-kernel", "flash-attn")
     return {
         "commit": os.environ.get("NGU_COMMIT") or described.stdout.strip(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        "cpu": cpu[0].split(": ")[1] if cpu else platform.machine(),
+        "cpu": cpu.get("model name", platform.machine()),
+        "cpu_family": cpu.get("cpu family"),  # virtual machines give many generations one name
         "cores": len(os.sched_getaffinity(0)),
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "versions": {name: installed[name] for name in packages if name in installed},
