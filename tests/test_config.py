@@ -82,7 +82,8 @@ def test_help_imports_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "ngu.train", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--retry-prob" in done.stdout
-    assert not re.search(r"\| +(torch|transformers|triton|datasets|sympy|numpy)$", done.stderr, re.M)
+    heavy = "torch|transformers|triton|datasets|sympy|numpy"
+    assert not re.search(rf"\| +({heavy})$", done.stderr, re.M)
 
 
 def test_the_docs_name_only_flags_that_exist():
