@@ -261,7 +261,7 @@ class Config:
 
 # Where a run computes, which changes its speed and not what it is meant to learn.
 HARDWARE = {
-    *("sampler", "device", "dtype", "micro_batch_tokens", "cache_tokens", "reward_workers"),
+    *("sampler", "device", "micro_batch_tokens", "cache_tokens", "reward_workers"),
     *("vllm_gpus", "vllm_urls", "vllm_roster", "vllm_program", "vllm_args", "sync_address"),
     "worker_timeout_s",
 }

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # A resumed run may change these. Data and rewards are compared by content, not by name.
 FREE_ON_RESUME = HARDWARE | {
-    *("out", "resume", "steps", "max_sampled_tokens", "data", "eval_data", "reward"),
+    *("out", "resume", "steps", "max_sampled_tokens", "data", "eval_data", "reward", "dtype"),
     *("reward_timeout_s", "reward_overlap", "eval_every", "save_every", "keep_checkpoints"),
     *("tensorboard", "wandb_project"),
 }

@@ -79,7 +79,7 @@ def test_another_seed_keeps_the_held_out_prompts_and_buckets_but_not_the_workers
         train(parse([*start, *flags, f"--out={lab.root / name}"]))
         assert [o["key"] for o in scripted.lines(lab.root / name, "eval")[0]["outcomes"]] == keys
     assert len(list((lab.root / "kept").iterdir())) == 1
-    assert parse(start).device == "auto"
+    assert (parse(start).device, parse(start).dtype) == ("auto", "float32")
 
     result = evaluated(lab, checkpoint, "--config", preset, "--data", lab.data, "--eval-samples=2")
     assert (result["problems"], result["samples"]) == (40, 2)
