@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 
+from ngu.kernels.matmul import project
+
 Work = Callable[[], object]
 RESULTS = Path(__file__).parent / "results"
 
@@ -86,13 +88,14 @@ def spread(values: list[float]) -> dict[str, float]:
 
 
 @cache
+@torch.no_grad()
 def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     """FLOP/s of a large product, and bytes/s of a large copy."""
     size = 8192 if device.type == "cuda" else 1536
     a, b = torch.randn(2, size, size, device=device, dtype=dtype)
     source = torch.randn(1 << (28 if device.type == "cuda" else 26), device=device)
     target = torch.empty_like(source)
-    product_s = min(seconds(lambda: a @ b, device) for _ in range(6))
+    product_s = min(seconds(way, device) for way in [lambda: a @ b, lambda: project(a, b)] * 6)
     copy_s = min(seconds(lambda: target.copy_(source), device) for _ in range(6))
     return 2 * size**3 / product_s, 2 * source.nbytes / copy_s
 

@@ -50,6 +50,7 @@ def run_ngu(workload: Workload, model: str, rows: list, reward: Any, out: Path, 
         steps=workload.warm_up_steps + workload.steps,
         lora_rank=workload.lora_rank,
         kl=workload.kl,
+        dtype="float32" if workload.fp32 else "auto",
         eval_every=0,
         seed=seed,
     )
@@ -98,6 +99,8 @@ def run_trl(
     from trl import GRPOConfig, GRPOTrainer
 
     on_gpu = torch.cuda.is_available()
+    # Without bf16 instructions, bf16 is many times slower than fp32.
+    bf16 = not workload.fp32 and (on_gpu or torch.cpu._is_avx512_bf16_supported())
     marks: list[tuple[float, int]] = []
     sampled = [0]
 
@@ -121,10 +124,9 @@ def run_trl(
         max_completion_length=workload.new_tokens,
         max_steps=workload.warm_up_steps + workload.trl_steps,
         beta=workload.kl,
-        # Without bf16 instructions, autocast is many times slower than fp32.
-        bf16=on_gpu or torch.cpu._is_avx512_bf16_supported(),
-        # Pure bf16 weights lose small updates, but they are TRL's fastest setting on a GPU.
-        model_init_kwargs={"dtype": torch.bfloat16 if on_gpu else torch.float32},
+        bf16=bf16,
+        # Pure bf16 weights lose small updates, but they are TRL's fastest setting.
+        model_init_kwargs={"dtype": torch.bfloat16 if bf16 else torch.float32},
         gradient_checkpointing=False,
         use_cpu=not on_gpu,
         report_to="none",
@@ -169,7 +171,8 @@ def one_side(args: argparse.Namespace) -> None:
         from bench.timing import ceilings
         from ngu import Config, hardware
 
-        floor_s = result.pop("least_flops") / ceilings(*hardware.choose(Config()))[0]
+        target = hardware.choose(Config(dtype="float32" if workload.fp32 else "auto"))
+        floor_s = result.pop("least_flops") / ceilings(*target)[0]
         result["times_floor"] = result["s"] / floor_s
     result["tokens_per_s"] = result["tokens"] / result["s"]
     print("\n" + json.dumps({name: round(value, 3) for name, value in result.items()}))

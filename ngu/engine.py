@@ -91,7 +91,8 @@ def build_engine(
     frees = torch.zeros(weights.ranks, dtype=torch.int64, device=device)
     frees[weights.rank] = free
     free = int(weights.sum_over_ranks(frees).min())
-    wishes = WISHES["toy" if _is_toy(whole) else device.type]
+    kind = "bf16 cpu" if (device.type, dtype) == ("cpu", torch.bfloat16) else device.type
+    wishes = WISHES["toy" if _is_toy(whole) else kind]
     plan = plan_memory(config, wishes, costs, free, rows, cache, longest)
     learner = Learner(config, model, weights, reference, plan.budget)
     log.info(

@@ -30,6 +30,8 @@ class Wishes:
 
 WISHES = {
     "cpu": Wishes(512, 128, 256, GIB // 4),
+    # Each micro-batch adds its gradient to the fp32 total in a pass of its own.
+    "bf16 cpu": Wishes(2048, 128, 512, GIB // 4),
     "toy": Wishes(4096, 128, 2048, GIB // 4),  # a very small model on a CPU
     "cuda": Wishes(32768, 1024, 8192, GIB),
 }

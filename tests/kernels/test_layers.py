@@ -65,19 +65,22 @@ def test_rope(kernels, dtype, heads, kv_heads, size, has_norm):
     assert_near(cache, torch.zeros_like(cache).double().index_copy(0, slots, kv), dtype)
 
 
+@pytest.mark.parametrize("avx512", [False, True])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("outputs", [24, 48, 1030])
 @torch.no_grad()
-def test_project_at_any_number_of_rows(device, dtype, outputs, transposed):
+def test_project_at_any_number_of_rows(device, dtype, outputs, transposed, avx512, monkeypatch):
+    monkeypatch.setattr("ngu.kernels.matmul.AVX512", avx512)
     weight = torch.randn(outputs, 40).to(device, dtype)
-    for rows in range(1, 52):
+    for rows in [*range(1, 52), 129]:
         x = (torch.randn(40, rows).T if transposed else torch.randn(rows, 40)).to(device, dtype)
         expected = x.double() @ weight.double().T
         assert_near(project(x, weight), expected, dtype)
         assert_near(project(x, weight, weight[:, 0]), expected + weight[:, 0], dtype)
+        assert_near(project(x, weight.T.contiguous().T), expected, dtype)
 
 
-@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("rows", [1, 1100])
 def test_products(device, dtype, rows):
     x, weight = torch.randn(rows, 40).to(device, dtype), torch.randn(24, 40).to(device, dtype)
     bias = torch.randn(24).to(device, dtype)
