@@ -10,7 +10,7 @@ ROW_BLOCK = 16
 FEW_ROWS = 8
 ONEDNN_ROWS, ONEDNN_OUTPUTS = range(5, 49), 1024  # with fewer outputs it leaves a thread idle
 STRIP, STRIP_ROWS = 16, {1, 2, *range(5, 13)}  # for 3 or 4 rows MKL has a better kernel
-AVX512, AVX512_FEW_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512", 128
+AVX512, AVX512_FLIP_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512", 128
 SUMMED_ROWS = 1024  # at a time, so that a product is added up while it is in the processor's cache
 
 
@@ -18,10 +18,10 @@ def _project_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     """x @ weight.T + bias, which may be transposed in memory."""
     if weight.dtype != torch.float32:
         return F.linear(x, weight, bias)
-    if not AVX512 or torch.is_grad_enabled():
+    if not AVX512 or len(x) <= FEW_ROWS or torch.is_grad_enabled():
         out = _weight_first(x, weight)
     # On AMD's processors with AVX-512, oneDNN is twice as fast as MKL.
-    elif len(x) <= AVX512_FEW_ROWS and weight.is_contiguous():
+    elif len(x) <= AVX512_FLIP_ROWS and weight.is_contiguous():
         out = _onednn(weight, x.contiguous()).T
     else:
         out = _onednn(x, weight)
