@@ -1,18 +1,13 @@
 """The quickstart on three seeds, each in a process of its own: scores, time and peak memory."""
 
-import argparse
 import sys
 import tempfile
-from pathlib import Path
 
 from bench import timing
 from tests.scripted import lines
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=timing.RESULTS / "quickstart.json")
-    args = parser.parse_args()
     for seed in range(3):
         with tempfile.TemporaryDirectory() as out:
             result = timing.command(
@@ -21,7 +16,7 @@ def main() -> None:
             for name, line in zip(("before", "after"), lines(out, "eval"), strict=True):
                 rungs = {rung: bucket["pass@1"] for rung, bucket in line["buckets"].items()}
                 result[name] = {"all": line["pass@1"], **rungs}
-        timing.save(args.results, f"seed {seed}", result)
+        timing.save(timing.RESULTS / "quickstart.json", f"seed {seed}", result)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def run_ngu(workload: Workload, model: str, rows: list, reward: Any, out: Path, 
         steps=workload.warm_up_steps + workload.steps,
         lora_rank=workload.lora_rank,
         kl=workload.kl,
-        dtype="float32" if workload.fp32 else "auto",
+        dtype=workload.dtype,
         eval_every=0,
         seed=seed,
     )
@@ -100,7 +100,7 @@ def run_trl(
 
     on_gpu = torch.cuda.is_available()
     # Without bf16 instructions, bf16 is many times slower than fp32.
-    bf16 = not workload.fp32 and (on_gpu or torch.cpu._is_avx512_bf16_supported())
+    bf16 = workload.dtype == "auto" and (on_gpu or torch.cpu._is_avx512_bf16_supported())
     marks: list[tuple[float, int]] = []
     sampled = [0]
 
@@ -171,7 +171,7 @@ def one_side(args: argparse.Namespace) -> None:
         from bench.timing import ceilings
         from ngu import Config, hardware
 
-        target = hardware.choose(Config(dtype="float32" if workload.fp32 else "auto"))
+        target = hardware.choose(Config(dtype=workload.dtype))
         floor_s = result.pop("least_flops") / ceilings(*target)[0]
         result["times_floor"] = result["s"] / floor_s
     result["tokens_per_s"] = result["tokens"] / result["s"]

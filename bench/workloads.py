@@ -5,7 +5,7 @@ import random
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOW_REWARD_S = 0.1  # for each completion, as for a sandbox or a remote judge
@@ -22,7 +22,7 @@ class Workload:
     reward: str = "random"  # so that every group is trained; or slow, or math
     lora_rank: int = 0
     kl: float = 0.0
-    fp32: bool = False  # even where the hardware has bf16
+    dtype: Literal["auto", "float32"] = "auto"
     trl_micro_batch: int = 8
     warm_up_steps: int = 1
     steps: int = 2  # timed ones for ngu; TRL's are slower and all alike, so it takes `trl_steps`
@@ -51,7 +51,7 @@ ON_A_CPU = {
     "gsm8k": replace(_GSM8K, reward="math", steps=3),
 }
 WORKLOADS = ON_A_CPU | {
-    "fp32": Workload(fp32=True),
+    "fp32": Workload(dtype="float32"),
     "h100": _H100,
     "h100-default-batch": replace(_H100, prompts=16),
     "tiny": Workload("tiny", prompts=2, new_tokens=4, trl_micro_batch=4, steps=1),
