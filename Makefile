@@ -34,6 +34,6 @@ $(BIN)/python:
 	touch $@ .venv/.installed
 
 .venv-vllm/.installed: tests/workers/cpu_plugin/install pyproject.toml
-	$(PYTHON) -m venv .venv-vllm
+	python$(shell cat .python-version) -m venv .venv-vllm
 	$< .venv-vllm
 	touch $@

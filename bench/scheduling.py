@@ -170,7 +170,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parts = {"scripted": on_scripts, "vllm": on_vllm}
-    parser.add_argument("parts", nargs="*", default=list(parts), type=timing.one_of(parts))
+    parser.add_argument("parts", nargs="*", default=list(parts), choices=parts)
     parser.add_argument(
         "--jobs", type=int, default=1, help="scripted runs at once; they mostly sleep"
     )

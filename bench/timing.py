@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,17 +52,6 @@ def command(words: list[str]) -> dict[str, float]:
         "s": round(time.perf_counter() - started, 2),
         "peak_gb": round(int(peak_kb) * 1024e-9, 2),
     }
-
-
-def one_of(names: Iterable[str]) -> Callable[[str], str]:
-    """For argparse, whose own `choices` refuses a default list before Python 3.12."""
-
-    def name(given: str) -> str:
-        if given not in names:
-            raise argparse.ArgumentTypeError(f"choose from {', '.join(names)}")
-        return given
-
-    return name
 
 
 def graphed(work: Work, device: torch.device) -> Work:
@@ -132,7 +121,7 @@ def run_parts(usage: str, parts: list[Callable[[Path], dict[str, Any]]], results
         description=usage, formatter_class=argparse.RawTextHelpFormatter
     )
     named = {part.__name__: part for part in parts}
-    parser.add_argument("parts", nargs="*", default=list(named), type=one_of(named))
+    parser.add_argument("parts", nargs="*", default=list(named), choices=named)
     parser.add_argument("--results", type=Path, default=RESULTS / results)
     args = parser.parse_args()
     for name in args.parts:

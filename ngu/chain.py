@@ -6,7 +6,7 @@ prompt. Rewards are shares of full marks, so 1 means solved.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from ngu.config import Config
 
@@ -17,20 +17,19 @@ MOST_FAILED = 0.3  # rounds for each prompt drawn
 MEMORY = 512  # first rounds
 HIGHEST_CHANCE = 0.9
 
-T = TypeVar("T")  # what a reward belongs to; the rule never looks inside
 Decision = Literal["filter", "train", "retry", "give_up"]
 Mode = Literal["anchored", "no_rescale", "downsample"]
 
 
 @dataclass(frozen=True)
-class Scored(Generic[T]):
-    sample: T
+class Scored[T]:
+    sample: T  # what the reward belongs to; the rule never looks inside
     reward: float
     version: int  # its round's stamp
 
 
 @dataclass(frozen=True)
-class Chain(Generic[T]):
+class Chain[T]:
     rounds: int = 0  # judged so far, void ones included
     best: float | None = None  # the reward at which the first round tied
     count: int = 0  # samples ever scored; like `total`, it never ages
@@ -39,21 +38,21 @@ class Chain(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Group(Generic[T]):
+class Group[T]:
     members: tuple[Scored[T], ...]
     baseline: float
     mode: Mode
 
 
 @dataclass(frozen=True)
-class Verdict(Generic[T]):
+class Verdict[T]:
     decision: Decision
     reason: Literal["void", "failed", "solved", "no_contrast", "contrast"]
     chain: Chain[T]  # with this round in it
     group: Group[T] | None = None
 
 
-def judge(
+def judge[T](
     config: Config,
     chain: Chain[T],
     samples: Sequence[T],
@@ -124,7 +123,7 @@ def retry_chance(config: Config, failed_share: float) -> float:
     return min(max(1 - failed_share / MOST_FAILED, 0.0), HIGHEST_CHANCE)
 
 
-def recent_failures(failed_share: float, verdict: Verdict[T]) -> float:
+def recent_failures(failed_share: float, verdict: Verdict) -> float:
     """A moving average of the share of first rounds that fail, with one more verdict in it."""
     if verdict.chain.rounds > 1 or verdict.reason == "void":
         return failed_share

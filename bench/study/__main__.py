@@ -62,9 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "parts", nargs="*", default=list(plan.PARTS), type=timing.one_of(plan.PARTS)
-    )
+    parser.add_argument("parts", nargs="*", default=list(plan.PARTS), choices=plan.PARTS)
     parser.add_argument("--out", type=Path, default=timing.RESULTS / "study")
     parser.add_argument("--models", type=Path, default=Path("runs/study-models"))
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))

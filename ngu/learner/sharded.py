@@ -28,7 +28,7 @@ class ShardedWeights(Weights):
     ) -> None:
         self.rank, self.ranks, self.dtype = dist.get_rank(), dist.get_world_size(), dtype
         kind = model.head.weight.device.type
-        self.group: Any = dist.new_group(backend="nccl" if kind == "cuda" else "gloo")
+        self.group = cast(Any, dist.new_group(backend="nccl" if kind == "cuda" else "gloo"))
         self.mesh = DeviceMesh.from_group(self.group, kind)
         sizes = [sum(p.numel() for p in unit.parameters()) for unit in (model, *model.blocks)]
         gathered = sizes[0] - sum(sizes[1:]) + 2 * max(sizes[1:], default=0)

@@ -158,12 +158,11 @@ def _strips(times: Times, workers: list[WorkerTime], height: int) -> tuple[np.nd
     """An image, so that a million rounds cost no more to draw than a hundred; and its top depth."""
     edges = np.linspace(0, times.last_s, PIXELS + 1)
     classes = tokens.round_class(times.run.rounds["round"])
-    depths = np.array(
-        [
-            [depth(times.generating[w.places[classes[w.places] <= c]], edges) for c in range(5)]
-            for w in workers
-        ]
-    )  # [workers, classes so far, PIXELS]
+    depths = np.zeros((len(workers), len(ROUND_COLOURS), PIXELS))  # of the classes up to each
+    for row, worker in zip(depths, workers, strict=True):
+        stretches, own_classes = times.generating[worker.places], classes[worker.places]
+        for c in range(len(row)):
+            row[c] = depth(stretches[own_classes <= c], edges)
     most = max(depths.max(), 1e-9)
     levels = most * (np.arange(height)[::-1, None] + 0.5) / (height - 1)
     palette = np.array([*map(to_rgb, ROUND_COLOURS), (1, 1, 1)])

@@ -73,4 +73,4 @@ def costliest(rounds: Rounds) -> list[tuple[str, ...]]:
         totals = [f"{total[i]:,.0f}" for total in (chains, counts, groups)]
         return str(rows[i]), f"{tokens[i]:,.0f}", f"{share:.1%}", *totals, text
 
-    return [cells(i) for i in np.argsort(-tokens, kind="stable")[:COSTLIEST]]
+    return [cells(i) for i in np.argsort(-tokens, kind="stable")[:COSTLIEST].tolist()]

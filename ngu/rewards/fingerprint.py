@@ -1,6 +1,7 @@
 """Descriptions of reward code that ignore comments, layout, paths and memory addresses.
 
 Installed libraries and ngu itself count by name only, so that an upgrade does not strand a run.
+Bytecode and unparsed source vary with Python, so descriptions compare only under the same `PYTHON`.
 """
 
 import ast
@@ -16,6 +17,7 @@ import types
 from pathlib import Path
 from typing import Any
 
+PYTHON = sysconfig.get_python_version()
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
 _SCALAR = (type(None), str, bytes, int, float)
 _VALUE_LIBRARIES = {

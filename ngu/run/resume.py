@@ -1,5 +1,6 @@
 """Whether a run may go on from a checkpoint: its own, or another run's."""
 
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 from ngu.config import HARDWARE, Config, flag
 from ngu.errors import NguError
 from ngu.rewards import Scorer
+from ngu.rewards.fingerprint import PYTHON
 from ngu.run.folder import is_checkpoint
 
 if TYPE_CHECKING:
     from ngu.data import Data
+
+log = logging.getLogger(__name__)
 
 # A resumed run may change these. Data and rewards are compared by content, not by name.
 FREE_ON_RESUME = HARDWARE | {
@@ -35,7 +39,13 @@ def check_resumable(
     if saved["data"] != data.fingerprint:
         changed.append("the data")
     if saved["rewards"] != scorer.fingerprint:
-        changed.append("the rewards")
+        if saved.get("python") == PYTHON or now["reward"] != before["reward"]:
+            changed.append("the rewards")
+        else:
+            log.warning(
+                f"The rewards' code cannot be compared with {checkpoint}'s, which an earlier ngu "
+                "or another Python saved. If you changed it, stop and use --init-from."
+            )
     if changed:
         raise NguError(
             f"cannot resume: {' and '.join(changed)} changed since {checkpoint}. "

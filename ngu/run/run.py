@@ -6,9 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ngu.errors import NguError
+from ngu.rewards.fingerprint import PYTHON
 from ngu.run.folder import checkpoints
 from ngu.run.record import Record
 from ngu.run.rig import Rig
@@ -18,7 +19,6 @@ if TYPE_CHECKING:  # it takes seconds to import, which --help and a bad flag sho
     from ngu.learner.learner import Learner
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Run(Rig):
     record: Record
     thread: ThreadPoolExecutor
 
-    def start(self, work: Callable[[], T]) -> Future[T]:
+    def start[T](self, work: Callable[[], T]) -> Future[T]:
         """Run `work` on a thread if the sampler can go on meanwhile, and else at once."""
         if self.sampler.overlaps:
             return self.thread.submit(work)
@@ -46,6 +46,7 @@ class Run(Rig):
             "settings": asdict(self.config),
             "data": self.data.fingerprint,
             "rewards": self.scorer.fingerprint,
+            "python": PYTHON,
             "clock": {"saved_s": now_s, "wall_s": self.record.wall_s(now_s)},
             "logs": self.record.logs.sizes(),
             "loop": self.state.save(),

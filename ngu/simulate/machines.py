@@ -4,9 +4,6 @@ import heapq
 import math
 from dataclasses import dataclass
 from itertools import count
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,7 +17,7 @@ class Speeds:
     sync_s: float
 
 
-class VirtualWorker(Generic[T]):
+class VirtualWorker[T]:
     """Each decode step draws a token for every sequence, so it slows down as they grow in number.
 
     Progress is counted in decode steps, in which a sequence's end is known from its start.

@@ -99,7 +99,7 @@ def test_a_damaged_file_loads_or_is_named(load, tmp_path_factory, name, at, cut,
 
 BROKEN = {
     "cut.jsonl": (LINES + '\n\n{"question": "x\n', "line 4 is not valid JSON"),
-    "cut.json": ('[\n{"question": "x"},\n]', "line 3 is not valid JSON"),
+    "cut.json": ('[\n{"question": "x"},\n]', "line 2 is not valid JSON: .*trailing comma"),
     "text.jsonl": (LINES + '\n"x"', r"row 2 \(line 3\) is of type str"),
     "deep.json": ("[" * 100_000, "nested more than 32"),
     "deep.jsonl": (LINES + '\n{"x":' + "[" * 40 + "]" * 40 + "}", r"line 3\) is nested"),

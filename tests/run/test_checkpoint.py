@@ -92,6 +92,22 @@ def test_a_full_disk_under_tensorboard_is_a_plain_error(lab, monkeypatch):
         lab.train(steps=2, tensorboard=True)
 
 
+@pytest.mark.parametrize("python", ["3.11", None])
+def test_a_run_resumes_under_a_python_that_describes_its_reward_differently(lab, capsys, python):
+    with pytest.MonkeyPatch.context() as earlier:
+        earlier.setattr("ngu.run.run.PYTHON", python)
+        earlier.setattr("ngu.rewards.scorer.digest", lambda *_: "other bytecode")
+        lab.train(steps=1)
+    with pytest.raises(NguError, match="the rewards changed"):
+        lab.train(steps=2, resume=True, reward="math")
+    lab.train(steps=2, resume=True)
+    assert "cannot be compared" in "".join(capsys.readouterr())
+    assert lab.column("metrics", "step") == [1, 2]
+    lab.reward.write_text(runs.REWARD.replace(":2", ":1"))
+    with pytest.raises(NguError, match="the rewards changed"):
+        lab.train(steps=3, resume=True)
+
+
 def test_resuming_refuses_other_data_rewards_or_settings_and_loses_nothing(lab):
     lab.train(steps=2)
     before = history(lab.out)
