@@ -7,6 +7,7 @@ import importlib
 import inspect
 import math
 import mmap
+import multiprocessing
 import os
 import reprlib
 import statistics
@@ -84,6 +85,10 @@ class _Call:
 
 def serve(connection: Connection) -> None:
     rubric, status_fd = connection.recv()
+    # A fork server could not import a function that came by value, and would read an edited file.
+    # Only the default is set, so that a reward may still call `set_start_method`.
+    fork = multiprocessing.get_context("fork")
+    vars(multiprocessing.context)["_default_context"]._default_context = fork
     try:
         loaded = [_load(source) for source in rubric.sources]
         worker = _Worker(rubric, [function for function, _ in loaded], Status.in_file(status_fd))

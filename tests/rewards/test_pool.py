@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import functools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from ngu.config import Config
 from ngu.errors import NguError
 from ngu.problem import Problem
 from ngu.rewards import Scorer
-from tests.processes import eventually, is_gone
+from tests.processes import eventually, is_gone, started_here
 
 PROBLEM = Problem(0, "What is 2 + 2?", [1], "4", {})
 
@@ -116,6 +117,27 @@ def test_a_fork_of_the_worker_never_answers(ending):
         assert [submit(scorer, text).result(30).rewards for text in "010"] == [[0], [1], [0]]
 
 
+def test_a_reward_can_run_a_local_function_in_a_process():
+    def sandboxed(solution_str):
+        process = multiprocessing.Process(target=lambda: sys.exit(int(solution_str)))
+        process.start()
+        process.join()
+        return process.exitcode
+
+    with Scorer(Config(reward_workers=1), sandboxed) as scorer:
+        assert [submit(scorer, text).result(30).rewards for text in "01"] == [[0], [1]]
+
+
+def test_a_reward_file_can_choose_its_own_start_method(tmp_path):
+    (path := tmp_path / "mine.py").write_text(
+        "import multiprocessing as mp\n"
+        "mp.set_start_method('spawn')\n"
+        "def compute_score(solution_str): return mp.get_start_method() == 'spawn'\n"
+    )
+    with Scorer(Config(reward=(str(path),), reward_workers=1)) as scorer:
+        assert submit(scorer, "").result(30).rewards == [1]
+
+
 @pytest.mark.parametrize("ending", ["0", "die"])
 def test_daemons_end_with_their_worker_however_it_ends(tmp_path, ending):
     def starts(solution_str):
@@ -152,11 +174,11 @@ def test_a_full_temporary_folder_is_named(monkeypatch):
 
 
 def test_closing_ends_stuck_workers_and_fails_their_rounds():
-    before = set(psutil.Process().children())
+    before = set(started_here())
     with Scorer(Config(reward_workers=1), obey) as scorer:
         futures = [submit(scorer, "hang") for _ in range(3)]
         eventually(futures[0].running)
-    assert set(psutil.Process().children()) <= before
+    assert set(started_here()) <= before
     assert all(isinstance(future.exception(0), RuntimeError) for future in futures)
 
 

@@ -21,6 +21,7 @@ from ngu.workers import channel
 from ngu.workers.client import Client
 from tests import runs, tiny
 from tests.audit import audit
+from tests.processes import started_here
 from tests.scripted import lines
 from tests.workers.servers import DEVICE, EXTRA, ON_GPUS, PROGRAM, Server
 
@@ -316,7 +317,7 @@ def test_pitfall_32_our_own_worker_killed_in_mid_generation_is_started_again(lab
     def kill(loop):
         worker = loop.sampler.fleet.workers[0]
         if loop.state.version >= 1 and worker.tasks and not killed:
-            killed.append(psutil.Process().children(recursive=True))
+            killed.append(started_here())
             worker.server.process.kill()
 
     def wait(loop):
