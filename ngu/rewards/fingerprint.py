@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 PYTHON = sysconfig.get_python_version()
+LAZY_IMPORT: Any = getattr(types, "LazyImportType", ())  # from Python 3.15
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
 _SCALAR = (type(None), str, bytes, int, float)
 _VALUE_LIBRARIES = {
@@ -50,6 +51,8 @@ def of_object(function: Any) -> tuple[str, set[str]]:
     seen: dict[int, tuple[Any, str]] = {}  # holds each value, so that its id is not reused
 
     def describe(value: Any, depth: int = 0) -> str:
+        if isinstance(value, LAZY_IMPORT):
+            value = value.resolve()
         if isinstance(value, _SCALAR):
             return repr(value)
         if id(value) not in seen:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -15,6 +16,12 @@ Kind = Literal["math", "trl", "verl", "verl_batch"]
 
 _MARKS: dict[str, Kind] = {"solution_str": "verl", "solution_strs": "verl_batch"}  # parameters
 GOLD_NAMES = ("answer", "solution", "ground_truth")
+
+_signature: Callable[..., inspect.Signature] = inspect.signature
+if sys.version_info >= (3, 14):  # an annotation may name what only a type checker imports
+    from annotationlib import Format
+
+    _signature = functools.partial(_signature, annotation_format=Format.STRING)
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Form:
             inner = inner.func
         name = getattr(inner, "__name__", type(inner).__name__)
         try:
-            parameters = inspect.signature(function).parameters.values()
+            parameters = _signature(function).parameters.values()
         except (TypeError, ValueError) as error:
             raise NguError(f"the reward {name} is not a Python function: {error}") from error
         if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):

@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import io
+import operator
 import os
 import pickle
 import sys
@@ -132,6 +133,15 @@ class _Pickler(cloudpickle.Pickler):
         # pickle stores a cached function by name, which a worker cannot look up in a notebook.
         if isinstance(value, functools._lru_cache_wrapper):
             return _cached, (inspect.unwrap(value), value.cache_parameters())
+        if isinstance(value, fingerprint.LAZY_IMPORT):
+            return operator.getitem, ([value.resolve()], 0)
+        if isinstance(value, types.FunctionType):
+            try:  # cloudpickle evaluates them, but they may name what only a type checker imports
+                inspect.get_annotations(value)
+            except NameError:
+                from annotationlib import Format, get_annotations
+
+                value.__annotations__ = get_annotations(value, format=Format.STRING)
         return super().reducer_override(value)
 
 

@@ -128,6 +128,29 @@ def test_a_reward_can_run_a_local_function_in_a_process():
         assert [submit(scorer, text).result(30).rewards for text in "01"] == [[0], [1]]
 
 
+@pytest.mark.parametrize("given_as", ["file", "object"])
+@pytest.mark.parametrize(
+    ("python", "code"),
+    [
+        ((3, 14), "def compute_score(solution_str: NotImported) -> Nor: return 0.5"),
+        (
+            (3, 15),
+            "lazy import math\nlazy from math import pi\n"
+            "def compute_score(solution_str): return math.cos(2 * pi) / 2",
+        ),
+    ],
+    ids=["annotations", "imports"],
+)
+def test_a_reward_may_use_what_python_evaluates_lazily(tmp_path, python, code, given_as):
+    if sys.version_info < python:
+        pytest.skip("needs a later Python")
+    (path := tmp_path / "mine.py").write_text(code)
+    exec(code, notebook := {"__name__": "__main__"})
+    objects = [notebook["compute_score"]] if given_as == "object" else None
+    with Scorer(Config(reward=(str(path),), reward_workers=1), objects) as scorer:
+        assert submit(scorer, "").result(30).rewards == [0.5]
+
+
 def test_a_reward_file_can_choose_its_own_start_method(tmp_path):
     (path := tmp_path / "mine.py").write_text(
         "import multiprocessing as mp\n"
