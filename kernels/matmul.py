@@ -9,7 +9,7 @@ from ngu.kernels.dispatch import by_device
 ROW_BLOCK = 16
 FEW_ROWS = 8
 ONEDNN_ROWS, ONEDNN_OUTPUTS = range(5, 49), 1024  # with fewer outputs it leaves a thread idle
-STRIP, STRIP_ROWS = 16, {1, 2, *range(5, 13)}  # for 3 or 4 rows MKL has a better kernel
+STRIP, STRIP_ROWS = 16, range(1, 32)
 AVX512, AVX512_FLIP_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512", 128
 SUMMED_ROWS = 1024  # at a time, so that a product is added up while it is in the processor's cache
 
